@@ -1,0 +1,21 @@
+"""Errors that the user can put right, and how a command reports them."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class UserError(ValueError):
+    """Its message names the cause, so it needs no traceback."""
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    """Wrap a command's body: a user's or the system's error ends it with one line and a non-zero status."""
+    try:
+        yield
+    except (UserError, OSError, FloatingPointError, MemoryError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -1,0 +1,162 @@
+"""What every LoCA domain shares: the rewards of the two phases, the three setups, and episodes run side by side."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Literal, get_args
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from envs.errors import UserError
+
+Setup = Literal["loca", "loca1", "loca2"]
+Step = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
+
+REWARDS = {1: np.array([4.0, 2.0]), 2: np.array([1.0, 2.0])}  # phase: what T1 and T2 pay
+REWARD_NOISE = 0.5  # standard deviation, under LoCA1 and LoCA2
+SLIP_PROBABILITY = 0.2  # in the zone, in phase 2 of LoCA2
+
+
+class LoCAVectorEnv(VectorEnv, ABC):
+    """A batch of episodes of one domain. An episode that has ended restarts on the next step, gymnasium's default.
+
+    `step` returns the reward summed over the repeated action. `info["last_reward"]` is the part earned on the step that
+    the observation shows. `state` and `true_return` are for evaluation and plots, never for an agent.
+    """
+
+    metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012 (gymnasium's attribute)
+    episode_steps: ClassVar[int]
+    discount: ClassVar[float]  # of reported returns
+
+    def __init__(self, num_envs: int, setup: Setup, phase: int, evaluation: bool, action_repeat: int) -> None:
+        if num_envs < 1:
+            raise UserError(f"num_envs must be at least 1, not {num_envs}")
+        if setup not in get_args(Setup):
+            raise UserError(f"setup must be one of {', '.join(get_args(Setup))}, not {setup!r}")
+        if phase not in REWARDS:
+            raise UserError(f"phase must be 1 or 2, not {phase!r}")
+        if action_repeat < 1 or self.episode_steps % action_repeat:
+            raise UserError(f"the action repeat must divide an episode's {self.episode_steps} steps: {action_repeat}")
+        self.num_envs, self.setup, self.phase, self.evaluation = num_envs, setup, phase, evaluation
+        self.action_repeat = action_repeat
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
+        self.elapsed = np.zeros(num_envs, int)
+        self.ended = np.zeros(num_envs, bool)
+        self.true_return = np.zeros(num_envs)  # of the current episodes, without noise
+
+    @property
+    @abstractmethod
+    def state(self) -> np.ndarray:
+        """A copy of the true states, [env, state]."""
+
+    @abstractmethod
+    def observe(self) -> np.ndarray:
+        """What the agent sees of the current states."""
+
+    @abstractmethod
+    def optimal_returns(self) -> np.ndarray:
+        """The best known return of an episode from each current state, [env]."""
+
+    @abstractmethod
+    def _sample_starts(self, count: int) -> np.ndarray:
+        """Draw from the start distribution of this phase, for training or evaluation."""
+
+    @abstractmethod
+    def _place(self, which: np.ndarray, states: np.ndarray) -> None:
+        """Put the environments that the mask selects in the given states."""
+
+    @abstractmethod
+    def _move(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Take one step. Return whether each is now in T1 and in T2, [env, 2], and whether it has terminated."""
+
+    @property
+    def slippery(self) -> bool:
+        return self.setup == "loca2" and self.phase == 2
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        states = (options or {}).get("state")
+        if states is not None:
+            states = _finite("state", states, (self.state.shape, self.state.shape[1:]))
+        self._restart(np.ones(self.num_envs, bool), states)
+        return self.observe(), {}
+
+    def step(self, actions: np.ndarray) -> Step:
+        rewards, terminated, truncated, last_reward = self.advance(actions)
+        return self.observe(), rewards, terminated, truncated, {"last_reward": last_reward}
+
+    def advance(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """`step` without the cost of an observation."""
+        actions = _finite("actions", actions, (self.action_space.shape,))
+        live = ~self.ended
+        total = np.zeros(self.num_envs)
+        for _ in range(self.action_repeat):
+            in_target, terminated = self._move(actions)
+            reward = in_target @ REWARDS[self.phase]
+            self.true_return += self.discount**self.elapsed * reward
+            self.elapsed += 1
+            if self.setup != "loca":
+                reward += self.np_random.normal(0, REWARD_NOISE, self.num_envs)
+            total += reward
+        terminated = live & terminated
+        truncated = live & ~terminated & (self.elapsed >= self.episode_steps)
+        if not live.all():
+            self._restart(~live)
+        self.ended = terminated | truncated
+        return total * live, terminated, truncated, reward * live
+
+    def _restart(self, which: np.ndarray, states: np.ndarray | None = None) -> None:
+        self._place(which, self._sample_starts(int(which.sum())) if states is None else states)
+        self.elapsed[which], self.true_return[which], self.ended[which] = 0, 0.0, False
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that is needed to carry on exactly, as plain Python values."""
+        arrays = {name: getattr(self, name).tolist() for name in ("state", "elapsed", "ended", "true_return")}
+        return {**arrays, "phase": self.phase, "random": self.np_random.bit_generator.state}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._place(np.ones(self.num_envs, bool), np.array(saved["state"]))
+        self.elapsed[:], self.ended[:], self.true_return[:] = saved["elapsed"], saved["ended"], saved["true_return"]
+        self.phase = saved["phase"]
+        self.np_random.bit_generator.state = saved["random"]
+
+
+class LoCAEnv(gym.Env):
+    """The ordinary gymnasium interface to a domain: a batch of one."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 50}  # noqa: RUF012 (gymnasium's attribute)
+
+    def __init__(self, batch: LoCAVectorEnv, render_mode: str | None) -> None:
+        self.batch, self.render_mode = batch, render_mode
+        self.observation_space, self.action_space = batch.single_observation_space, batch.single_action_space
+
+    @property
+    def state(self) -> np.ndarray:
+        return self.batch.state[0]
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.batch.np_random = self.np_random
+        return self.batch.reset(options=options)[0][0], {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        observations, rewards, terminated, truncated, info = self.batch.step(np.asarray(action)[None])
+        info = {name: float(values[0]) for name, values in info.items()}
+        return observations[0], float(rewards[0]), bool(terminated[0]), bool(truncated[0]), info
+
+    def render(self) -> Any:
+        return self.batch.observe()[0] if self.render_mode else None
+
+    def close(self) -> None:
+        self.batch.close()
+
+
+def _finite(name: str, values: Any, shapes: tuple[Any, ...]) -> np.ndarray:
+    array = np.asarray(values)
+    if array.shape not in shapes:
+        raise UserError(f"{name} must have shape {shapes[0]}, not {array.shape}")
+    if not np.isfinite(array).all():
+        raise UserError(f"{name} must be finite")
+    return array

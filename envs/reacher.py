@@ -1,0 +1,92 @@
+"""ReacherLoCA: dm_control's two-link arm, two targets, and a zone round T1 that the fingertip cannot leave."""
+
+import copy
+from typing import Any, Literal
+
+import numpy as np
+from gymnasium.spaces import Box
+from mujoco.batch import Batch
+
+from envs.errors import UserError
+from envs.loca import SLIP_PROBABILITY, LoCAEnv, LoCAVectorEnv, Setup
+from envs.reacher_controller import scripted_actions
+from envs.reacher_render import RENDERERS, SIZE
+from envs.reacher_scene import REWARD_RADIUS, TARGETS, WRIST_LIMIT, ZONE_RADIUS, build_model, fingertip, in_zone
+
+Renderer = Literal["builtin", "mujoco"]
+
+
+class ReacherLoCA(LoCAVectorEnv):
+    """The state is the shoulder and wrist angles, then their velocities. Episodes end only by truncation."""
+
+    episode_steps = 1000
+    discount = 1.0
+
+    def __init__(
+        self,
+        num_envs: int = 1,
+        setup: Setup = "loca",
+        phase: int = 1,
+        evaluation: bool = False,
+        action_repeat: int = 1,
+        renderer: Renderer = "builtin",
+    ) -> None:
+        if renderer not in RENDERERS:
+            raise UserError(f"renderer must be one of {', '.join(RENDERERS)}, not {renderer!r}")
+        self.single_observation_space = Box(0, 255, (SIZE, SIZE, 3), np.uint8)
+        self.single_action_space = Box(-1, 1, (2,), np.float32)
+        super().__init__(num_envs, setup, phase, evaluation, action_repeat)
+        model = build_model()
+        self.physics = Batch(model, num_envs, nthread=1)
+        self.angles, self.velocities, self.torques = (self.physics.bind(name) for name in ("qpos", "qvel", "ctrl"))
+        self.trapped = np.zeros(num_envs, bool)
+        self.renderer: Any = RENDERERS[renderer](model)
+
+    @property
+    def state(self) -> np.ndarray:
+        return np.hstack([self.angles, self.velocities])
+
+    def observe(self) -> np.ndarray:
+        return self.renderer(self.angles)
+
+    def optimal_returns(self) -> np.ndarray:
+        """A lower bound on the optimum: the scripted controller's return, acting on every control step."""
+        twin = ReacherLoCA(self.num_envs, self.setup, self.phase)
+        twin.np_random = copy.deepcopy(self.np_random)
+        twin.reset(options={"state": self.state})
+        for _ in range(self.episode_steps):
+            twin.advance(scripted_actions(twin.state, self.phase))
+        return twin.true_return
+
+    def _sample_starts(self, count: int) -> np.ndarray:
+        limits = np.array([np.pi, WRIST_LIMIT])
+        poses = np.empty((0, 2))
+        while len(poses) < count:
+            drawn = self.np_random.uniform(-limits, limits, (count, 2))
+            poses = np.vstack([poses, drawn[in_zone(drawn)] if self.phase == 2 and not self.evaluation else drawn])
+        return np.hstack([poses[:count], np.zeros((count, 2))])
+
+    def _place(self, which: np.ndarray, states: np.ndarray) -> None:
+        self.angles[which], self.velocities[which] = states[..., :2], states[..., 2:]
+        self.trapped = in_zone(self.angles)
+
+    def _move(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        self.torques[:] = actions
+        if self.slippery:
+            slips = self.trapped & (self.np_random.random(self.num_envs) < SLIP_PROBABILITY)
+            self.torques[slips] = self.np_random.uniform(-1, 1, self.torques.shape)[slips]
+        before = self.angles.copy()
+        self.physics.step()
+        blocked = self.trapped & ~in_zone(self.angles)
+        self.angles[blocked], self.velocities[blocked] = before[blocked], 0
+        distances = np.abs(fingertip(self.angles)[:, None] - TARGETS)  # [env, target]
+        self.trapped = distances[:, 0] <= ZONE_RADIUS
+        return distances <= REWARD_RADIUS, np.zeros(self.num_envs, bool)
+
+    def close_extras(self, **_: Any) -> None:
+        self.renderer.close()
+
+
+class ReacherLoCAEnv(LoCAEnv):
+    def __init__(self, render_mode: str | None = None, **options: Any) -> None:
+        super().__init__(ReacherLoCA(1, **options), render_mode)

@@ -1,0 +1,119 @@
+"""Two ways to draw Reacher's 64×64 frames: with numpy, and with dm_control's OpenGL renderer."""
+
+import os
+import subprocess
+import sys
+from functools import cache
+
+import mujoco
+import numpy as np
+
+from envs.reacher_scene import LINK, TARGET_RADIUS, TARGETS
+
+SIZE = 64
+
+
+class BuiltinRenderer:
+    """The same scene through the same camera, as shaded capsules and discs. It leaves out shadows and highlights."""
+
+    WINDOW = 18  # pixels; a link and its round ends fit in a square of this side
+    ARM_RADIUS = 0.01
+
+    def __init__(self, model: mujoco.MjModel) -> None:
+        height = model.camera("fixed").pos[2] - model.body("arm").pos[2]
+        self.pixels_per_metre = SIZE / 2 / (height * np.tan(np.radians(model.camera("fixed").fovy[0] / 2)))
+        self.colours = {name: 255 * model.material(name).rgba[:3] for name in ("self", "effector", "target")}
+
+        offset = np.abs(np.arange(SIZE) - (SIZE - 1) / 2)
+        floor = np.array([47, 94, 141]) * (1 - 0.0076 * np.hypot(offset, offset[:, None]))[..., None]
+        for inset, shade in enumerate([(42, 63, 92), (66, 104, 143), (46, 86, 127)]):  # outside, wall, wall's foot
+            floor[np.maximum(offset, offset[:, None]) == offset[inset]] = shade
+        self.scenery = floor.reshape(-1, 3).astype(np.uint8)
+        self.arm_visible = np.ones(SIZE * SIZE, np.float32)  # targets and the root hide the arm
+        discs = [(centre, TARGET_RADIUS, self.colours["target"]) for centre in TARGETS]
+        for centre, radius, colour in [*discs, (0j, 0.011, np.array([125, 190, 255]))]:
+            pixels, cover = self._draw(self.scenery, np.array([centre]), np.array([centre]), radius, colour)
+            self.arm_visible[pixels] *= 1 - cover
+
+    def __call__(self, angles: np.ndarray) -> np.ndarray:
+        upper, lower = LINK * np.exp(1j * angles.cumsum(1)).T
+        frames = np.tile(self.scenery, (len(angles), 1))
+        self._draw(frames, 0 * upper, upper, self.ARM_RADIUS, self.colours["self"])
+        self._draw(frames, upper, upper + lower * (0.1 / LINK), self.ARM_RADIUS, self.colours["self"])
+        self._draw(frames, upper + lower, upper + lower, self.ARM_RADIUS, self.colours["effector"])
+        return frames.reshape(-1, SIZE, SIZE, 3)
+
+    def _draw(
+        self, frames: np.ndarray, start: np.ndarray, end: np.ndarray, radius: float, colour: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Paint one capsule on each frame of [frame × row × column, 3]. Return the pixels touched and their cover."""
+        radius *= self.pixels_per_metre
+        start, end = (self.pixels_per_metre * point.conj() + (SIZE - 1) / 2 * (1 + 1j) for point in (start, end))
+        corner = np.round((start + end) / 2 - (self.WINDOW - 1) / 2 * (1 + 1j))
+        heading, length = np.exp(1j * np.angle(end - start)), np.abs(end - start)
+        side = np.arange(self.WINDOW, dtype=np.float32)
+        window = (side + 1j * side[:, None]).ravel()
+
+        # Pixel centres in the capsule's own axes, [frame, window]
+        local = (window + (corner - start).astype(np.complex64)[:, None]) / heading.astype(np.complex64)[:, None]
+        beyond = local.real - np.clip(local.real, 0, length.astype(np.float32)[:, None])
+        squared = beyond**2 + local.imag**2
+        frame, cell = np.nonzero(squared < (radius + 0.5) ** 2)
+        distance, position = np.sqrt(squared[frame, cell]), corner[frame] + window[cell]
+        pixel = (position.imag * SIZE + position.real).astype(int)
+
+        cover = np.minimum(radius + 0.5 - distance, 1) * self.arm_visible[pixel]
+        light = 0.55 + 1.35 * np.sqrt(1 - (distance / (radius + 0.5)) ** 2)
+        pixel += frame * SIZE * SIZE
+        under = frames[pixel]
+        frames[pixel] = under + cover[:, None] * (np.minimum(light[:, None] * colour, 255) - under)
+        return pixel, cover
+
+    def close(self) -> None:
+        pass
+
+
+class MujocoRenderer:
+    """dm_control's own frames."""
+
+    def __init__(self, model: mujoco.MjModel) -> None:
+        os.environ["MUJOCO_GL"] = _working_backend()  # dm_control reads it on import
+        from dm_control.mujoco import Physics, wrapper
+
+        self.physics = Physics.from_model(wrapper.MjModel(model))
+
+    def __call__(self, angles: np.ndarray) -> np.ndarray:
+        frames = np.empty((len(angles), SIZE, SIZE, 3), np.uint8)
+        for frame, pose in zip(frames, angles, strict=True):
+            self.physics.data.qpos[:] = pose
+            self.physics.forward()
+            frame[:] = self.physics.render(SIZE, SIZE, camera_id=0)
+        return frames
+
+    def close(self) -> None:
+        self.physics.free()  # otherwise OSMesa prints tracebacks at exit
+
+
+def backends_to_try() -> list[str]:
+    if chosen := os.environ.get("MUJOCO_GL"):
+        return [chosen]
+    if sys.platform != "linux":
+        return ["glfw"]
+    return ["glfw", "egl", "osmesa"] if os.environ.get("DISPLAY") else ["egl", "osmesa"]
+
+
+@cache
+def _working_backend() -> str:
+    # A process can load only one back end, so each is tried in a process of its own.
+    probe = "from dm_control.mujoco import Physics; Physics.from_xml_string('<mujoco/>').render(8, 8)"
+    for backend in backends_to_try():
+        environment = {**os.environ, "MUJOCO_GL": backend}
+        if subprocess.run([sys.executable, "-c", probe], env=environment, capture_output=True).returncode == 0:
+            return backend
+    raise OSError(
+        f"the mujoco renderer found no OpenGL (tried MUJOCO_GL={', '.join(backends_to_try())}): "
+        "install libosmesa6, or libegl1 with a GPU, or use the builtin renderer"
+    )
+
+
+RENDERERS = {"builtin": BuiltinRenderer, "mujoco": MujocoRenderer}

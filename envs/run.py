@@ -1,0 +1,210 @@
+"""A run's folder: its settings, metrics and summary, and files that survive a crash at any moment."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import time
+import uuid
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from filelock import FileLock, Timeout
+from PIL import Image
+
+from envs.errors import UserError
+
+FORMAT_VERSION = 1
+CONFIG, METRICS, SUMMARY, CHECKPOINT = "config.json", "metrics.jsonl", "summary.json", "checkpoint.pt"
+
+# Flags that say where and how to run, not what to compute. They may change when a run is resumed.
+LAUNCH_FLAGS = frozenset(
+    "run_dir evaluate device threads compile track wandb_project_name wandb_entity capture_video "  # noqa: SIM905
+    "checkpoint_seconds".split()
+)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn any failure to make sense of a run's file into an error that names it."""
+    try:
+        yield
+    except (UserError, PermissionError, MemoryError):
+        raise
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise UserError(f"{path} is damaged or missing ({reason}): restore it, or use a new --run-dir") from error
+
+
+def read_config(folder: Path) -> dict[str, Any] | None:
+    """The folder's `config.json`, or None if no run has started there."""
+    path = folder / CONFIG
+    if not path.is_file():
+        return None
+    with reading(path):
+        config = json.loads(path.read_bytes())
+        if not {"format_version", "algo", "settings"} <= set(config):
+            raise UserError(f"{path} does not describe a run: choose another --run-dir")
+        if config["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{folder} has format {config['format_version']}, from a later release: upgrade to open it")
+    return config
+
+
+def read_summary(folder: Path) -> dict[str, Any] | None:
+    """The folder's `summary.json`, or None if its run has not finished."""
+    with reading(folder / SUMMARY):
+        return json.loads((folder / SUMMARY).read_bytes()) if (folder / SUMMARY).is_file() else None
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """The rows of `metrics.jsonl`, less a last one that is still being written."""
+    with reading(folder / METRICS):
+        return [json.loads(line) for line in (folder / METRICS).read_bytes().split(b"\n")[:-1]]
+
+
+class Run:
+    """One run in one folder. Making it only reads; entering it with `with` creates and locks the folder."""
+
+    def __init__(self, algo: str, flags: Mapping[str, Any]) -> None:
+        self.algo, self.flags = algo, flags
+        self.settings = {name: value for name, value in flags.items() if name not in LAUNCH_FLAGS}
+        self.id = uuid.uuid4().hex[:8]
+        name = f"{algo}__{flags.get('env', 'run')}__{time.strftime('%Y%m%d-%H%M%S')}__{self.id}"
+        self.folder = Path(flags.get("run_dir") or Path("runs") / name).expanduser()
+        self.earlier_seconds, self.started = 0.0, time.monotonic()
+        self.saved_at = self.started
+        self._check_folder()
+
+    def _check_folder(self) -> None:
+        if config := read_config(self.folder):
+            if config["algo"] != self.algo:
+                raise UserError(f"{self.folder} holds a run of {config['algo']}: choose another --run-dir")
+            asked = json.loads(json.dumps(self.settings))  # as they would be read back
+            changes = [
+                f"--{name.replace('_', '-')} {value} (not {asked[name]})"
+                for name, value in config["settings"].items()
+                if asked.get(name, value) != value
+            ]
+            if changes:
+                raise UserError(f"{self.folder} was made with other settings: {', '.join(changes)}")
+            self.id = config["id"]
+        elif any((self.folder / name).exists() for name in (METRICS, SUMMARY, CHECKPOINT)):
+            raise UserError(f"{self.folder} holds results but no {CONFIG}: choose another --run-dir")
+
+    def __enter__(self) -> Self:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.lock = FileLock(self.folder / ".lock")
+            self.lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"{self.folder} is in use by another run") from None
+        except OSError as error:
+            raise UserError(f"cannot write to {self.folder}: {error.strerror}") from None
+        self._check_folder()  # another run may have come and gone since
+        if not (self.folder / CONFIG).exists():
+            launch = {name: self.flags[name] for name in sorted(LAUNCH_FLAGS & set(self.flags))}
+            config = {"format_version": FORMAT_VERSION, "algo": self.algo, "id": self.id, "settings": self.settings}
+            self._write_json(CONFIG, {**config, "launch": launch, "commit": _commit(), "versions": _versions()})
+        self.metrics = (self.folder / METRICS).open("ab", buffering=0)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.metrics.close()
+        self.lock.release()
+
+    @property
+    def summary(self) -> dict[str, Any] | None:
+        return read_summary(self.folder)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether there is work to resume. Save a checkpoint before the first `log`, so that a lost one is noticed."""
+        metrics = self.folder / METRICS
+        return (self.folder / CHECKPOINT).exists() or (metrics.exists() and metrics.stat().st_size > 0)
+
+    @property
+    def wall_seconds(self) -> float:
+        return self.earlier_seconds + time.monotonic() - self.started
+
+    @property
+    def seconds_since_checkpoint(self) -> float:
+        return time.monotonic() - self.saved_at
+
+    def log(self, global_step: int, metrics: Mapping[str, float]) -> dict[str, Any]:
+        row = {"global_step": global_step, **metrics}
+        self.metrics.write(json.dumps(row).encode() + b"\n")
+        return row
+
+    def finish(self, summary: Mapping[str, Any]) -> None:
+        self._write_json(SUMMARY, {**summary, "wall_seconds": round(self.wall_seconds, 1)})
+
+    @contextmanager
+    def replacing(self, name: str) -> Iterator[io.BytesIO]:
+        """A buffer that becomes the named file when the block ends: whole, or not at all."""
+        yield (buffer := io.BytesIO())
+        path = self.folder / name
+        partial = path.with_name(path.name + ".partial")
+        try:
+            path.parent.mkdir(exist_ok=True)
+            with partial.open("wb") as file:
+                file.write(buffer.getbuffer())
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        except OSError as error:
+            partial.unlink(missing_ok=True)
+            raise UserError(f"cannot write {path}: {error.strerror}. What was saved before is intact") from None
+        if name == CHECKPOINT:
+            self.saved_at = time.monotonic()
+
+    @contextmanager
+    def archive(self, name: str) -> Iterator[Any]:
+        """Open one of the run's zip files (a checkpoint, an .npz) once its checksums agree. torch ignores them."""
+        with reading(self.folder / name), (self.folder / name).open("rb") as file:
+            if member := zipfile.ZipFile(file).testzip():
+                raise zipfile.BadZipFile(f"wrong checksum in {member}")
+            file.seek(0)
+            yield file
+
+    def save_video(self, name: str, frames: np.ndarray) -> Path:
+        """An enlarged GIF at 25 frames a second."""
+        first, *rest = (Image.fromarray(frame.repeat(4, 0).repeat(4, 1)) for frame in frames)
+        with self.replacing(f"videos/{name}.gif") as file:
+            first.save(file, "GIF", append_images=rest, duration=40, loop=0)
+        return self.folder / f"videos/{name}.gif"
+
+    def state_dict(self) -> dict[str, Any]:
+        os.fsync(self.metrics.fileno())
+        return {"metrics_bytes": os.fstat(self.metrics.fileno()).st_size, "wall_seconds": self.wall_seconds}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Drop the rows logged after the checkpoint: the resumed run logs them again."""
+        with reading(self.folder / METRICS):
+            if os.fstat(self.metrics.fileno()).st_size < saved["metrics_bytes"]:
+                raise EOFError("it is shorter than the checkpoint remembers")
+        self.metrics.truncate(saved["metrics_bytes"])
+        self.earlier_seconds = saved["wall_seconds"]
+
+    def _write_json(self, name: str, value: Mapping[str, Any]) -> None:
+        with self.replacing(name) as file:
+            file.write(json.dumps(value, indent=2, default=str).encode() + b"\n")
+
+
+def _commit() -> str | None:
+    """The checkout's commit, marked if it has changes. None for an installed copy."""
+    root = Path(__file__).parent.parent
+    if not (root / ".git").exists():
+        return None
+    command = "git describe --always --dirty --abbrev=12 --exclude='*'"
+    return subprocess.run(command, shell=True, cwd=root, capture_output=True, text=True).stdout.strip() or None
+
+
+def _versions() -> dict[str, str]:
+    libraries = ("dm_control", "gymnasium", "mujoco", "numpy", "scikit-learn", "torch")
+    return {"python": sys.version.split()[0], **{name: version(name) for name in libraries}}

@@ -1,0 +1,82 @@
+"""The two training phases of LoCA."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from envs.errors import UserError
+from envs.loca import LoCAVectorEnv, Setup, Step
+
+ENVIRONMENT_IDS = {"reacher-loca": "ReacherLoCA-v0"}
+
+
+@dataclass(frozen=True)
+class Task:
+    """A domain under one setup. `options` are the environment's other keywords, such as `action_repeat`."""
+
+    env: str
+    setup: Setup = "loca"
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def make(self, num_envs: int, phase: int = 1, evaluation: bool = False) -> LoCAVectorEnv:
+        if self.env not in ENVIRONMENT_IDS:
+            raise UserError(f"env must be one of {', '.join(ENVIRONMENT_IDS)}, not {self.env!r}")
+        keywords = {"setup": self.setup, "phase": phase, "evaluation": evaluation, **self.options}
+        env = gym.make_vec(ENVIRONMENT_IDS[self.env], num_envs, **keywords)
+        assert isinstance(env, LoCAVectorEnv)
+        return env
+
+
+class Schedule(gym.vector.VectorWrapper):
+    """A vector environment that moves to phase 2 after `phase1_steps`, truncating the episodes under way.
+
+    Steps are summed over the parallel environments and counted before action repeat. A phase ends on the first call of
+    `step` that reaches its count. With `phase2_steps=0` there is no switch.
+    """
+
+    env: LoCAVectorEnv
+
+    def __init__(self, task: Task, phase1_steps: int, phase2_steps: int, num_envs: int = 1) -> None:
+        if phase1_steps < 1 or phase2_steps < 0:
+            raise UserError(f"phase 1 needs 1 step or more and phase 2 0 or more, not {phase1_steps}, {phase2_steps}")
+        super().__init__(task.make(num_envs))
+        self.task, self.phase1_steps, self.phase2_steps = task, phase1_steps, phase2_steps
+        self.global_step = 0
+        self.phase_ends: list[int] = []  # the global step at which each finished phase ended
+
+    @property
+    def finished(self) -> bool:
+        return len(self.phase_ends) == (2 if self.phase2_steps else 1)
+
+    @property
+    def phase(self) -> int:
+        """The phase in which the last step was taken."""
+        return 2 if self.phase_ends and self.global_step > self.phase_ends[0] else 1
+
+    @property
+    def max_observations(self) -> int:
+        """A bound on what `reset` and `step` return for one environment, if episodes run to their time limit."""
+        steps = (self.phase1_steps + self.phase2_steps) / self.num_envs
+        return math.ceil(steps / self.env.action_repeat + steps / self.env.episode_steps) + 5
+
+    def step(self, actions: np.ndarray) -> Step:
+        live = ~self.env.ended  # the others restart, which is no step
+        observations, rewards, terminated, truncated, info = self.env.step(actions)
+        self.global_step += int(live.sum()) * self.env.action_repeat
+        end = self.phase_ends[0] + self.phase2_steps if self.phase_ends else self.phase1_steps
+        if self.global_step >= end and not self.finished:
+            self.phase_ends.append(self.global_step)
+            if not self.finished:
+                truncated = ~terminated
+                self.env.ended[:], self.env.phase = True, 2
+        return observations, rewards, terminated, truncated, info
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"env": self.env.state_dict(), "global_step": self.global_step, "phase_ends": list(self.phase_ends)}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.env.load_state_dict(saved["env"])
+        self.global_step, self.phase_ends = saved["global_step"], list(saved["phase_ends"])
