@@ -1,0 +1,62 @@
+#!/usr/bin/env bash
+# Sets up .venv if needed, then runs the demo or the tests.
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+python=$root/.venv/bin/python
+
+usage() {
+  cat <<'TEXT'
+usage: ./run_all.sh demo [FLAGS]   train Dreamer with partial models on Reacher, then draw its learning curve
+       ./run_all.sh test [FLAGS]   run the tests
+FLAGS go to algos/dreamer_pm_scimp.py or to pytest. Set PYTHON to choose the interpreter that makes .venv.
+TEXT
+}
+
+# dm_control needs labmaze, which has no wheel for Python 3.13.
+supported() { "$1" -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' 2>/dev/null; }
+
+find_python() {
+  local candidates=(python3 python3.12 python3.11 python)
+  [ -z "${PYTHON:-}" ] || candidates=("$PYTHON")
+  for candidate in "${candidates[@]}"; do
+    if supported "$candidate"; then echo "$candidate" && return; fi
+  done
+  echo "error: Python 3.11 or 3.12 is needed: install one, or set PYTHON to its path" >&2
+  return 1
+}
+
+set_up() {
+  # The stamp is written last and names this folder, so a broken-off install or a moved checkout is set up again.
+  local stamp=$root/.venv/installed wanted base
+  wanted=$(echo "$root" && cat "$root/requirements.txt" "$root/pyproject.toml")
+  if [ -f "$stamp" ] && [ "$(cat "$stamp")" = "$wanted" ]; then return; fi
+  if ! "$python" -m pip --version >/dev/null 2>&1; then
+    base=$(find_python)
+    "$base" -m venv "$root/.venv"
+  fi
+  echo "Installing requirements.txt into .venv"
+  (cd "$root" && "$python" -m pip install --quiet -r requirements.txt)
+  echo "$wanted" >"$stamp"
+}
+
+demo() {
+  local folder previous="" word
+  folder=runs/demo-$(date +%Y%m%d-%H%M%S)
+  for word in "$@"; do
+    case $previous in --run-dir) folder=$word ;; esac
+    case $word in
+      --run-dir=*) folder=${word#*=} ;;
+      -h | --help) exec "$python" "$root/algos/dreamer_pm_scimp.py" "$@" ;;
+    esac
+    previous=$word
+  done
+  "$python" "$root/algos/dreamer_pm_scimp.py" --env reacher-loca --run-dir "$folder" "$@"
+  "$python" -m tools.plot "$folder"
+}
+
+case ${1:-} in
+  demo) set_up; demo "${@:2}" ;;
+  test) set_up; cd "$root"; exec "$python" -m pytest "${@:2}" ;;
+  -h | --help) usage ;;
+  *) usage >&2 && exit 2 ;;
+esac

@@ -1,0 +1,49 @@
+"""Draw a run's learning curve against the optimum: python -m tools.plot RUN_DIR"""
+
+from pathlib import Path
+
+import numpy as np
+import tyro
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from envs.errors import UserError, short_errors
+from envs.run import read_config, read_metrics, read_summary
+
+
+def learning_curve(folder: Path) -> Figure:
+    config = read_config(folder)
+    if not config or not (rows := read_metrics(folder)):
+        raise UserError(f"{folder} holds no evaluations to draw")
+    settings, summary = config["settings"], read_summary(folder) or {}
+    names = "global_step", "eval/episodic_return", "eval/optimal_return"
+    steps, returns, optimum = np.array([[row[name] for name in names] for row in rows]).T
+    switch = summary.get("switch_step") or settings["phase1_steps"]
+
+    figure = Figure(figsize=(7.5, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(steps[steps <= switch], optimum[steps <= switch], color="black", linewidth=1, label="optimum")
+    axes.plot(steps[steps > switch], optimum[steps > switch], color="black", linewidth=1)
+    axes.plot(steps, returns, color="#0072B2", marker="o", markersize=3, label="agent")
+    if settings["phase2_steps"]:
+        axes.axvline(switch, color="grey", linestyle="--", label="reward changes")
+    for index, step in enumerate(summary.get("alarm_steps", [])):
+        axes.plot(step, 0, "^", color="#D55E00", clip_on=False, zorder=3, label=None if index else "alarm")
+    title = f"{config['algo']} on {settings['env']}, {settings['setup']}, seed {settings['seed']}"
+    axes.set_title(f"{title}: {summary.get('verdict', 'unfinished')}", parse_math=False)
+    axes.set(xlabel="environment steps", ylabel="mean evaluation return", xlim=(0, None), ylim=(0, None))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="center left", frameon=False)
+    return figure
+
+
+def main(run_dir: Path, /) -> None:
+    """Save learning_curve.png in a run's folder."""
+    learning_curve(run_dir).savefig(path := run_dir / "learning_curve.png", dpi=130)
+    print(f"figure: {path}")
+
+
+if __name__ == "__main__":
+    with short_errors():
+        tyro.cli(main)
