@@ -953,7 +953,7 @@ def memory_needs(args: Args, capacity: int, action_size: int) -> dict[str, float
         networks.append(Behaviour(args, model.state_size, action_size))
     pixels, frames = args.channels * args.frame_size**2, args.batch_size * args.sequence_length
     imagined = min(frames, args.imagination_starts) * args.horizon
-    per_frame = 4 * pixels + 12_000 * args.cnn_depth + 8 * args.coder_width * args.coder_layers  # floats kept
+    per_frame = 4 * pixels + 5_000 * args.cnn_depth + 8 * args.coder_width * args.coder_layers  # floats kept
     per_state = 8 * (model.state_size + args.recurrent_size + args.width * args.layers)
     floats = 6 * sum(p.numel() for p in networks.parameters()) + frames * per_frame + (frames + imagined) * per_state
     return {"replay": capacity * args.num_envs * (pixels + 64), "networks and libraries": 0.7e9 + 4 * floats}

@@ -1,0 +1,43 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+ROOT = Path(__file__).parent.parent
+SCRIPT = ROOT / "algos" / "dreamer_pm_scimp.py"
+
+hypothesis.settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
+hypothesis.settings.load_profile("quick")
+torch.set_num_threads(1)
+
+
+def command(*flags):
+    return [sys.executable, str(SCRIPT), "--preset", "smoke", *map(str, flags)]
+
+
+def environment(**extra):
+    """A headless machine with no wandb account."""
+    kept = {k: v for k, v in os.environ.items() if k not in ("DISPLAY", "MUJOCO_GL") and not k.startswith("WANDB_")}
+    return {**kept, "PYTHONPATH": str(ROOT), "WANDB_ERROR_REPORTING": "false", **extra}
+
+
+def run_script(*flags, cwd=None, **variables):
+    return subprocess.run(command(*flags), cwd=cwd, env=environment(**variables), capture_output=True, text=True)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory):
+    """An unbroken smoke run: its folder and its process. Tests copy the folder before changing it."""
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    process = run_script("--run-dir", folder, "--capture-video")
+    assert process.returncode == 0, process.stderr
+    return folder, process
