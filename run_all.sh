@@ -43,9 +43,9 @@ demo() {
   local folder previous="" word
   folder=runs/demo-$(date +%Y%m%d-%H%M%S)
   for word in "$@"; do
-    case $previous in --run-dir) folder=$word ;; esac
+    case $previous in --run[-_]dir) folder=$word ;; esac
     case $word in
-      --run-dir=*) folder=${word#*=} ;;
+      --run[-_]dir=*) folder=${word#*=} ;;
       -h | --help) exec "$python" "$root/algos/dreamer_pm_scimp.py" "$@" ;;
     esac
     previous=$word

@@ -8,7 +8,7 @@ rewards do not interfere and the rest of the world is not forgotten.
 
     python algos/dreamer_pm_scimp.py --env reacher-loca
 
-Departures from the paper's Algorithms 1 and 2 (docs/dreamer.md lists them all, with the sizes that `quick` changes):
+Departures from the paper's Algorithms 1 and 2 (docs/dreamer.md lists them all):
 - An alarm needs accumulated evidence, not one anomalous sample.
 - A learned gate weighs the heads, because an imagined state has no reward to be filed by.
 - With `quick`, an alarm also restarts the actor and the critic.
@@ -34,7 +34,7 @@ from torch import Tensor, nn
 import envs
 from envs.console import Progress, report, require_memory, say
 from envs.errors import short_errors
-from envs.flags import Count, Fraction, Natural, NonNegative, Parallel, Positive, parse
+from envs.flags import Count, Few, Fraction, Natural, NonNegative, Parallel, Positive, Size, parse
 from envs.run import CHECKPOINT
 
 
@@ -51,7 +51,7 @@ class Args:
     run_dir: Path | None = None  # by default a new folder in runs/; a run already there is resumed or reported
     evaluate: bool = False  # score the checkpoint in --run-dir instead of training
     device: str = "auto"  # auto, cpu, cuda or cuda:N
-    threads: Natural = 1  # CPU threads, 0 for all; small networks gain little from a second
+    threads: Few = 1  # CPU threads, 0 for all; small networks gain little from a second
     compile: bool = False  # use torch.compile, with CUDA graphs on a GPU
     track: bool = False  # log to wandb; set WANDB_MODE=offline to do so without an account
     wandb_project_name: str = "adaptive-mbrl"  # the wandb project
@@ -73,16 +73,16 @@ class Args:
 
     # Partial models
     max_partial_models: Count = 6  # the largest number of clusters (n) to consider
-    embedding_cnn_depth: Natural = 0  # channels of the embedding's (E) first convolution; 0 for none
-    embedding_width: Count = 64  # units in the first of its two dense layers
-    embedding_size: Count = 8  # size of an embedding
-    embedding_updates: Count = 1500  # updates of the embedding in each discovery
-    embedding_batch_size: Count = 192  # frames in each of those updates
+    embedding_cnn_depth: Few = 0  # channels of the embedding's (E) first convolution; 0 for none
+    embedding_width: Size = 64  # units in the first of its two dense layers
+    embedding_size: Size = 8  # size of an embedding
+    embedding_updates: Size = 1500  # updates of the embedding in each discovery
+    embedding_batch_size: Size = 192  # frames in each of those updates
     embedding_lr: Positive = 2e-3  # learning rate of the embedding
     reward_proximity: Positive = 0.6  # rewards closer than this are alike (p)
     negatives: Count = 1  # unlike states that the contrastive loss sums over
     beta: Positive = 1.0  # what their squared distances should add up to (β)
-    classifier_updates: Count = 1000  # updates of the classifier (C) in each discovery
+    classifier_updates: Size = 1000  # updates of the classifier (C) in each discovery
     alarm_threshold: Positive = 20.0  # evidence, in nats, that raises an alarm
     refit_updates: Natural = 150  # updates of the cleared head alone, before the actor trains on it
     reset_behaviour: bool = True  # restart the actor and the critic after an alarm
@@ -92,16 +92,16 @@ class Args:
     channels: Literal[1, 3] = 1  # 1 turns them grey
     subtract_mean_frame: bool = True  # centre frames on the mean of the random steps, rather than on grey
     pixel_scale: Positive = 64.0  # what centred pixels are divided by
-    cnn_depth: Natural = 0  # channels of the encoder's first convolution; 0 for none
-    coder_layers: Natural = 2  # dense layers in the encoder and in the decoder
-    coder_width: Count = 192  # units in each of those layers
-    recurrent_size: Count = 96  # size of the deterministic state (h) and of the layers round it
-    latents: Count = 12  # categorical variables in the stochastic state (z)
-    classes: Count = 16  # classes of each variable
-    layers: Count = 2  # hidden layers of the gate, the actor and the critic
-    width: Count = 96  # units in each of those layers
-    head_layers: Count = 1  # hidden layers of a reward head
-    head_width: Count = 32  # units in each of those layers
+    cnn_depth: Few = 0  # channels of the encoder's first convolution; 0 for none
+    coder_layers: Few = 2  # dense layers in the encoder and in the decoder
+    coder_width: Size = 192  # units in each of those layers
+    recurrent_size: Size = 96  # size of the deterministic state (h) and of the layers round it
+    latents: Size = 12  # categorical variables in the stochastic state (z)
+    classes: Size = 16  # classes of each variable
+    layers: Few = 2  # hidden layers of the gate, the actor and the critic
+    width: Size = 96  # units in each of those layers
+    head_layers: Few = 1  # hidden layers of a reward head
+    head_width: Size = 32  # units in each of those layers
     layer_norm: bool = True  # dense layers use LayerNorm and SiLU, not ELU
     pixel_weight: NonNegative = 8.0  # weight of the frames' negative log-likelihood
     reward_weight: NonNegative = 10.0  # weight of the heads' and the gate's
@@ -110,7 +110,7 @@ class Args:
 
     # Actor and critic
     imagination_starts: Count = 256  # states of a batch to imagine from, at most
-    horizon: Count = 6  # imagined steps (H)
+    horizon: Size = 6  # imagined steps (H)
     discount: Fraction = 0.95  # discount per action (γ)
     return_lambda: Fraction = 0.95  # λ of the imagined returns
     reward_scale: Positive = 0.05  # factor on imagined rewards
@@ -119,7 +119,7 @@ class Args:
     target_every: Count = 20  # updates between copies of the critic to its target
 
     # Optimisation
-    batch_size: Count = 26  # sequences in a batch, shared equally among the index lists
+    batch_size: Size = 26  # sequences in a batch, shared equally among the index lists
     sequence_length: Count = 10  # frames in a sequence
     opening_share: Fraction = 0.5  # share taken instead from the opening of an episode, where states vary most
     opening_length: Count = 25  # frames that count as the opening
@@ -165,14 +165,18 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 def check(args: Args) -> None:
     """Refuse flags that make sense alone but not together."""
+    if args.phase1_steps <= args.random_steps:
+        raise envs.UserError(f"--phase1-steps must exceed --random-steps ({args.random_steps}), or nothing is learned")
     if (args.cnn_depth or args.embedding_cnn_depth) and args.frame_size != 64:
         raise envs.UserError("--cnn-depth and --embedding-cnn-depth need --frame-size 64")
     if not 2 <= args.sequence_length <= min(1000, args.random_steps // args.num_envs) // args.action_repeat:
         raise envs.UserError("--sequence-length must be 2 or more, and fit in an episode and in --random-steps")
     if min(args.random_steps, args.alarm_random_steps) < 100 * args.action_repeat:
         raise envs.UserError("--random-steps and --alarm-random-steps must each cover at least 100 actions")
-    if args.max_partial_models > 100:
-        raise envs.UserError("--max-partial-models must be 100 or less")
+    if args.model_only_updates > args.pretrain_updates:
+        raise envs.UserError(f"--model-only-updates must be at most --pretrain-updates ({args.pretrain_updates})")
+    if not 2 <= args.max_partial_models <= 100:
+        raise envs.UserError("--max-partial-models must be from 2 to 100")
 
 
 # ---------------------------------------------------------------------------------------------------------- Networks
@@ -391,11 +395,8 @@ class Replay:
         self.extend_lists()
         if not self.lists:
             raise envs.UserError("no filed step lies in an episode as long as --sequence-length: raise --random-steps")
-        num_envs, length, bounds = (
-            self.args.num_envs,
-            self.args.sequence_length,
-            np.array([*self.first_rows, self.size]),
-        )
+        num_envs, length = self.args.num_envs, self.args.sequence_length
+        bounds = np.array([*self.first_rows, self.size])  # of the episodes
 
         openings = round(self.args.opening_share * count)
         long_enough = rng.choice(np.flatnonzero(np.diff(bounds) >= length), openings)
@@ -536,7 +537,8 @@ class Partition(nn.Module):
         # Clusters are judged on steps that E has not seen, since it could memorise the noise in their rewards.
         held_out, training = np.split(rng.permutation(len(rewards)), [math.ceil(len(rewards) / 4)])
         before = self.embed(frames, np.arange(len(rewards)))  # even untrained, E keeps like frames close
-        denoised, new = self.levels.cpu().numpy()[labels], labels == UNFILED  # a filed step pays its cluster's reward
+        denoised = self.levels.cpu().numpy()[labels]  # a filed step pays its cluster's reward
+        new = labels == UNFILED
         denoised[new] = denoise(before.cpu().numpy()[new], rewards[new], np.isin(np.flatnonzero(new), training))
         bins = np.round(denoised / args.reward_proximity)  # rare rewards must weigh as much as common ones
 
@@ -547,7 +549,8 @@ class Partition(nn.Module):
         fit(self.embedding, args.embedding_lr, batches, loss)  # line 2
         embedded = self.embed(frames, held_out)  # line 3
 
-        points, paid, sample = embedded.cpu().numpy(), rewards[held_out], draw_evenly(bins[held_out], (2000,), rng)
+        points, paid = embedded.cpu().numpy(), rewards[held_out]
+        sample = draw_evenly(bins[held_out], (2000,), rng)
         if self.count == 0:
             found = choose_clustering(points, paid, sample, args)  # line 4
             order = found.levels.argsort()
@@ -956,6 +959,7 @@ def memory_needs(args: Args, capacity: int, action_size: int) -> dict[str, float
     per_frame = 4 * pixels + 5_000 * args.cnn_depth + 8 * args.coder_width * args.coder_layers  # floats kept
     per_state = 8 * (model.state_size + args.recurrent_size + args.width * args.layers)
     floats = 6 * sum(p.numel() for p in networks.parameters()) + frames * per_frame + (frames + imagined) * per_state
+    floats += 10 * args.embedding_batch_size**2
     return {"replay": capacity * args.num_envs * (pixels + 64), "networks and libraries": 0.7e9 + 4 * floats}
 
 
@@ -991,12 +995,14 @@ def tracking(args: Args, run: envs.Run) -> Iterator[Callable[[dict[str, Any]], N
         )
     except wandb.Error as error:
         raise envs.UserError(f"--track could not start a wandb run: {error}") from None
-    with tracker:
+    try:
         tracker.define_metric("*", step_metric="global_step")  # wandb's own step starts again after an offline resume
         yield lambda row: tracker.log(
             {name: wandb.Video(str(value), format="gif") if name == "video" else value for name, value in row.items()}
         )
         tracker.summary.update(run.summary or {})
+    finally:
+        tracker.finish(exit_code=0 if run.summary else 1)
 
 
 def restore(run: envs.Run, parts: dict[str, Any]) -> dict[str, Any]:
@@ -1009,17 +1015,20 @@ def restore(run: envs.Run, parts: dict[str, Any]) -> dict[str, Any]:
 
 
 def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Evaluator, agent: Agent) -> None:
-    parts: dict[str, Any] = {"schedule": schedule, "evaluator": evaluator, "agent": agent, "run": run}
+    parts: dict[str, Any] = {"schedule": schedule, "evaluator": evaluator, "agent": agent}
     record: dict[str, Any] = {"alarm_steps": [], "losses": {}}
 
     def save() -> None:
         checkpoint = {name: part.state_dict() for name, part in parts.items()}
         with run.replacing(CHECKPOINT) as file:
-            torch.save({**checkpoint, "replay": agent.replay.save(run), "record": record}, file)
+            torch.save(
+                {**checkpoint, "replay": agent.replay.save(run), "run": run.state_dict(), "record": record}, file
+            )
 
     if run.has_begun:
         checkpoint = restore(run, parts)
         agent.replay.load(run, checkpoint["replay"])
+        run.load_state_dict(checkpoint["run"])  # last, because it drops the rows logged since
         record = checkpoint["record"]
         say(f"resuming at step {schedule.global_step:,}")
     else:
@@ -1044,14 +1053,14 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
                     record["alarm_steps"].append(schedule.global_step)
                     say(f"step {schedule.global_step:,}: alarm, partial model {agent.status.changed} has changed")
 
-            if evaluator.due and (agent.status.updates or evaluator.phase_ended):  # skip the untrained actor
+            if evaluator.due and (agent.status.updates or evaluator.phase_ended):  # not during the first random steps
                 with agent.evaluation_policy() as policy:
                     evaluation = evaluator.record(policy)
                 speed = {"charts/SPS": schedule.global_step / run.wall_seconds}
                 row = run.log(schedule.global_step, evaluation.metrics | speed | record["losses"])
                 say(f"step {schedule.global_step:,}, phase {schedule.phase}, {run.wall_seconds:.0f} s: {evaluation}")
                 if args.capture_video and evaluator.phase_ended:
-                    row["video"] = run.save_video(f"phase{schedule.phase}", evaluation.first_episode)
+                    row["video"] = run.save_video(f"phase{schedule.phase}", evaluation.video)
                 track(row)
 
             progress.show(work(schedule.global_step, agent.status.updates), f"step {schedule.global_step:,}")
@@ -1088,7 +1097,7 @@ def main(args: Args) -> None:
                 evaluation = evaluator.measure(policy, args.final_episodes)
             say(f"step {schedule.global_step:,}, phase {schedule.phase}: {evaluation}")
             if args.capture_video:
-                say(f"video: {run.save_video('evaluation', evaluation.first_episode)}")
+                say(f"video: {run.save_video('evaluation', evaluation.video)}")
             return
 
         require_memory(memory_needs(args, schedule.max_observations, action_size))
@@ -1101,5 +1110,5 @@ def main(args: Args) -> None:
 
 
 if __name__ == "__main__":
-    with short_errors():
+    with short_errors(torch.OutOfMemoryError):
         main(parse(Args, PRESETS))

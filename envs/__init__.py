@@ -9,4 +9,5 @@ from envs.schedule import Schedule, Task
 
 __all__ = ["Evaluation", "Evaluator", "Policy", "Run", "Schedule", "Task", "UserError", "evaluate"]
 
-gym.register("ReacherLoCA-v0", "envs.reacher:ReacherLoCAEnv", vector_entry_point="envs.reacher:ReacherLoCA")
+for module, name in [("mountaincar", "MountainCarLoCA"), ("minigrid_room", "MiniGridLoCA"), ("reacher", "ReacherLoCA")]:
+    gym.register(f"{name}-v0", f"envs.{module}:{name}Env", vector_entry_point=f"envs.{module}:{name}")

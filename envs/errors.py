@@ -11,11 +11,12 @@ class UserError(ValueError):
 
 
 @contextmanager
-def short_errors() -> Iterator[None]:
+def short_errors(*others: type[Exception]) -> Iterator[None]:
     """Wrap a command's body: a user's or the system's error ends it with one line and a non-zero status."""
+    expected: tuple[type[Exception], ...] = (UserError, OSError, FloatingPointError, MemoryError, *others)
     try:
         yield
-    except (UserError, OSError, FloatingPointError, MemoryError) as error:
+    except expected as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)

@@ -19,7 +19,7 @@ Policy = Callable[[np.ndarray], np.ndarray]
 class Evaluation:
     returns: np.ndarray  # without noise, [episode]
     optimal_returns: np.ndarray  # from the same starts
-    first_episode: np.ndarray  # its observations, [time, ...]
+    video: np.ndarray  # of the first episode, [time, height, width, 3]
 
     @property
     def score(self) -> float:
@@ -50,7 +50,7 @@ def evaluate(task: Task, phase: int, policy: Policy, episodes: int, seed: int) -
             if running[0]:
                 first_episode.append(observations[0].copy())
             running &= ~(terminated | truncated)
-    return Evaluation(returns, optimal_returns, np.stack(first_episode))
+    return Evaluation(returns, optimal_returns, np.stack([env.picture(each) for each in first_episode]))
 
 
 def verdict(phase1_score: float, phase2_score: float | None) -> str:

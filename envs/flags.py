@@ -35,22 +35,31 @@ def _number(kind: type, wanted: str, accepts: Callable[[float], bool]) -> Any:
 Count = Annotated[int, _number(int, "a whole number, 1 or more", lambda value: value >= 1)]
 Natural = Annotated[int, _number(int, "a whole number, 0 or more", lambda value: value >= 0)]
 Parallel = Annotated[int, _number(int, "a whole number from 1 to 10000", lambda value: 1 <= value <= 10_000)]
+Size = Annotated[int, _number(int, "a whole number from 1 to 100000", lambda value: 1 <= value <= 100_000)]
+Few = Annotated[int, _number(int, "a whole number from 0 to 1000", lambda value: 0 <= value <= 1000)]
 Positive = Annotated[float, _number(float, "a number above 0", lambda value: value > 0)]
 NonNegative = Annotated[float, _number(float, "a number, 0 or more", lambda value: value >= 0)]
 Fraction = Annotated[float, _number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)]
 
 
 def parse(cls: type[A], presets: Mapping[str, Mapping[str, Any]], argv: list[str] | None = None) -> A:
-    """Read a dataclass with `preset` and `run_dir` fields. A run that `--run-dir` holds supplies the defaults."""
+    """Read a dataclass with `preset`, `env` and `run_dir` fields.
+
+    Its defaults give way to `presets[preset]`, then to `presets["preset env"]`, then to the settings of a run that
+    `--run-dir` holds, then to the flags.
+    """
 
     @dataclasses.dataclass
     class First:
         preset: str = "quick"
+        env: str = getattr(cls, "env", "")
         run_dir: Path | None = None
 
     first, _ = tyro.cli(First, args=argv, return_unknown_args=True, add_help=False)
-    saved = (read_config(first.run_dir.expanduser()) if first.run_dir else None) or {"settings": {}}
+    saved = (read_config(first.run_dir.expanduser()) if first.run_dir else None) or {"settings": {}, "launch": {}}
     names = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
-    settings = {name: value for name, value in saved["settings"].items() if name in names}
-    defaults = {**presets.get(settings.get("preset", first.preset), {}), **settings}  # tyro refuses an unknown preset
+    names -= {"run_dir", "evaluate", "device", "compile"}  # these belong to one command, or one machine
+    settings = {name: value for name, value in (saved["launch"] | saved["settings"]).items() if name in names}
+    preset, env = settings.get("preset", first.preset), settings.get("env", first.env)  # tyro refuses unknown ones
+    defaults = {**presets.get(preset, {}), **presets.get(f"{preset} {env}", {}), **settings}
     return tyro.cli(cls, args=argv, default=cls(**defaults))

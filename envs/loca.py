@@ -1,10 +1,12 @@
 """What every LoCA domain shares: the rewards of the two phases, the three setups, and episodes run side by side."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal, get_args
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.spaces import Discrete
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
@@ -29,7 +31,7 @@ class LoCAVectorEnv(VectorEnv, ABC):
     episode_steps: ClassVar[int]
     discount: ClassVar[float]  # of reported returns
 
-    def __init__(self, num_envs: int, setup: Setup, phase: int, evaluation: bool, action_repeat: int) -> None:
+    def __init__(self, num_envs: int, setup: Setup, phase: int, evaluation: bool, action_repeat: int = 1) -> None:
         if num_envs < 1:
             raise UserError(f"num_envs must be at least 1, not {num_envs}")
         if setup not in get_args(Setup):
@@ -60,8 +62,8 @@ class LoCAVectorEnv(VectorEnv, ABC):
         """The best known return of an episode from each current state, [env]."""
 
     @abstractmethod
-    def _sample_starts(self, count: int) -> np.ndarray:
-        """Draw from the start distribution of this phase, for training or evaluation."""
+    def _draw_starts(self, count: int) -> np.ndarray:
+        """Draw up to `count` states from the start distribution of this phase, for training or evaluation."""
 
     @abstractmethod
     def _place(self, which: np.ndarray, states: np.ndarray) -> None:
@@ -74,6 +76,10 @@ class LoCAVectorEnv(VectorEnv, ABC):
     @property
     def slippery(self) -> bool:
         return self.setup == "loca2" and self.phase == 2
+
+    def picture(self, observation: np.ndarray) -> np.ndarray:
+        """An RGB image of one observation."""
+        return observation
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
@@ -90,6 +96,8 @@ class LoCAVectorEnv(VectorEnv, ABC):
     def advance(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """`step` without the cost of an observation."""
         actions = _finite("actions", actions, (self.action_space.shape,))
+        if isinstance(self.single_action_space, Discrete) and not self.action_space.contains(actions):
+            raise UserError(f"actions must be integers from 0 to {self.single_action_space.n - 1}")
         live = ~self.ended
         total = np.zeros(self.num_envs)
         for _ in range(self.action_repeat):
@@ -107,8 +115,21 @@ class LoCAVectorEnv(VectorEnv, ABC):
         self.ended = terminated | truncated
         return total * live, terminated, truncated, reward * live
 
+    def _slip(self, actions: np.ndarray, in_zone: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The actions that take effect, and which of them are random ones that a slip put in the agent's place."""
+        if not self.slippery:
+            return actions, np.zeros(self.num_envs, bool)
+        slipped, space = in_zone & (self.np_random.random(self.num_envs) < SLIP_PROBABILITY), self.single_action_space
+        if isinstance(space, Discrete):
+            return np.where(slipped, self.np_random.integers(space.n, size=self.num_envs), actions), slipped
+        return np.where(slipped[:, None], self.np_random.uniform(-1, 1, actions.shape), actions), slipped
+
     def _restart(self, which: np.ndarray, states: np.ndarray | None = None) -> None:
-        self._place(which, self._sample_starts(int(which.sum())) if states is None else states)
+        if states is None:
+            states = self._draw_starts(count := int(which.sum()))
+            while len(states) < count:
+                states = np.vstack([states, self._draw_starts(count)])[:count]
+        self._place(which, states)
         self.elapsed[which], self.true_return[which], self.ended[which] = 0, 0.0, False
 
     def state_dict(self) -> dict[str, Any]:
@@ -127,10 +148,11 @@ class LoCAEnv(gym.Env):
     """The ordinary gymnasium interface to a domain: a batch of one."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 50}  # noqa: RUF012 (gymnasium's attribute)
+    batch_class: ClassVar[Callable[..., LoCAVectorEnv]]
 
-    def __init__(self, batch: LoCAVectorEnv, render_mode: str | None) -> None:
-        self.batch, self.render_mode = batch, render_mode
-        self.observation_space, self.action_space = batch.single_observation_space, batch.single_action_space
+    def __init__(self, render_mode: str | None = None, **options: Any) -> None:
+        self.batch, self.render_mode = type(self).batch_class(1, **options), render_mode
+        self.observation_space, self.action_space = self.batch.single_observation_space, self.batch.single_action_space
 
     @property
     def state(self) -> np.ndarray:
@@ -141,13 +163,13 @@ class LoCAEnv(gym.Env):
         self.batch.np_random = self.np_random
         return self.batch.reset(options=options)[0][0], {}
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         observations, rewards, terminated, truncated, info = self.batch.step(np.asarray(action)[None])
         info = {name: float(values[0]) for name, values in info.items()}
         return observations[0], float(rewards[0]), bool(terminated[0]), bool(truncated[0]), info
 
     def render(self) -> Any:
-        return self.batch.observe()[0] if self.render_mode else None
+        return self.batch.picture(self.batch.observe()[0]) if self.render_mode else None
 
     def close(self) -> None:
         self.batch.close()

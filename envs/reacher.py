@@ -8,7 +8,7 @@ from gymnasium.spaces import Box
 from mujoco.batch import Batch
 
 from envs.errors import UserError
-from envs.loca import SLIP_PROBABILITY, LoCAEnv, LoCAVectorEnv, Setup
+from envs.loca import LoCAEnv, LoCAVectorEnv, Setup
 from envs.reacher_controller import scripted_actions
 from envs.reacher_render import RENDERERS, SIZE
 from envs.reacher_scene import REWARD_RADIUS, TARGETS, WRIST_LIMIT, ZONE_RADIUS, build_model, fingertip, in_zone
@@ -58,23 +58,19 @@ class ReacherLoCA(LoCAVectorEnv):
             twin.advance(scripted_actions(twin.state, self.phase))
         return twin.true_return
 
-    def _sample_starts(self, count: int) -> np.ndarray:
+    def _draw_starts(self, count: int) -> np.ndarray:
         limits = np.array([np.pi, WRIST_LIMIT])
-        poses = np.empty((0, 2))
-        while len(poses) < count:
-            drawn = self.np_random.uniform(-limits, limits, (count, 2))
-            poses = np.vstack([poses, drawn[in_zone(drawn)] if self.phase == 2 and not self.evaluation else drawn])
-        return np.hstack([poses[:count], np.zeros((count, 2))])
+        poses = self.np_random.uniform(-limits, limits, (count, 2))
+        if self.phase == 2 and not self.evaluation:
+            poses = poses[in_zone(poses)]
+        return np.hstack([poses, np.zeros_like(poses)])
 
     def _place(self, which: np.ndarray, states: np.ndarray) -> None:
         self.angles[which], self.velocities[which] = states[..., :2], states[..., 2:]
         self.trapped = in_zone(self.angles)
 
     def _move(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        self.torques[:] = actions
-        if self.slippery:
-            slips = self.trapped & (self.np_random.random(self.num_envs) < SLIP_PROBABILITY)
-            self.torques[slips] = self.np_random.uniform(-1, 1, self.torques.shape)[slips]
+        self.torques[:], _ = self._slip(actions, self.trapped)
         before = self.angles.copy()
         self.physics.step()
         blocked = self.trapped & ~in_zone(self.angles)
@@ -88,5 +84,4 @@ class ReacherLoCA(LoCAVectorEnv):
 
 
 class ReacherLoCAEnv(LoCAEnv):
-    def __init__(self, render_mode: str | None = None, **options: Any) -> None:
-        super().__init__(ReacherLoCA(1, **options), render_mode)
+    batch_class = ReacherLoCA

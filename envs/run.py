@@ -35,9 +35,11 @@ def reading(path: Path) -> Iterator[None]:
     """Turn any failure to make sense of a run's file into an error that names it."""
     try:
         yield
-    except (UserError, PermissionError, MemoryError):
-        raise
     except Exception as error:
+        if isinstance(error, UserError | PermissionError) or type(error).__name__.endswith(
+            "MemoryError"
+        ):  # torch's too
+            raise
         reason = str(error).partition("\n")[0]
         raise UserError(f"{path} is damaged or missing ({reason}): restore it, or use a new --run-dir") from error
 
@@ -49,7 +51,7 @@ def read_config(folder: Path) -> dict[str, Any] | None:
         return None
     with reading(path):
         config = json.loads(path.read_bytes())
-        if not {"format_version", "algo", "settings"} <= set(config):
+        if not {"format_version", "algo", "id", "settings", "launch"} <= set(config):
             raise UserError(f"{path} does not describe a run: choose another --run-dir")
         if config["format_version"] > FORMAT_VERSION:
             raise UserError(f"{folder} has format {config['format_version']}, from a later release: upgrade to open it")
@@ -86,6 +88,8 @@ class Run:
             if config["algo"] != self.algo:
                 raise UserError(f"{self.folder} holds a run of {config['algo']}: choose another --run-dir")
             asked = json.loads(json.dumps(self.settings))  # as they would be read back
+            if self.flags.get("evaluate"):  # a saved run may be scored on other episodes
+                del asked["seed"], asked["final_episodes"]
             changes = [
                 f"--{name.replace('_', '-')} {value} (not {asked[name]})"
                 for name, value in config["settings"].items()
@@ -206,5 +210,5 @@ def _commit() -> str | None:
 
 
 def _versions() -> dict[str, str]:
-    libraries = ("dm_control", "gymnasium", "mujoco", "numpy", "scikit-learn", "torch")
+    libraries = ("dm_control", "gymnasium", "minigrid", "mujoco", "numpy", "scikit-learn", "torch")
     return {"python": sys.version.split()[0], **{name: version(name) for name in libraries}}

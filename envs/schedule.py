@@ -10,7 +10,11 @@ import numpy as np
 from envs.errors import UserError
 from envs.loca import LoCAVectorEnv, Setup, Step
 
-ENVIRONMENT_IDS = {"reacher-loca": "ReacherLoCA-v0"}
+ENVIRONMENT_IDS = {
+    "mountaincar-loca": "MountainCarLoCA-v0",
+    "minigrid-loca": "MiniGridLoCA-v0",
+    "reacher-loca": "ReacherLoCA-v0",
+}
 
 
 @dataclass(frozen=True)

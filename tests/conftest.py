@@ -7,16 +7,17 @@ import hypothesis
 import pytest
 import torch
 
+from envs.run import read_metrics, read_summary
+
 ROOT = Path(__file__).parent.parent
-SCRIPT = ROOT / "algos" / "dreamer_pm_scimp.py"
 
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
 torch.set_num_threads(1)
 
 
-def command(*flags):
-    return [sys.executable, str(SCRIPT), "--preset", "smoke", *map(str, flags)]
+def command(*flags, script="dreamer_pm_scimp"):
+    return [sys.executable, str(ROOT / "algos" / f"{script}.py"), "--preset", "smoke", *map(str, flags)]
 
 
 def environment(**extra):
@@ -27,6 +28,20 @@ def environment(**extra):
 
 def run_script(*flags, cwd=None, **variables):
     return subprocess.run(command(*flags), cwd=cwd, env=environment(**variables), capture_output=True, text=True)
+
+
+def weights(folder):
+    saved = torch.load(folder / "checkpoint.pt", weights_only=True)["agent"]
+    return {name: value for name, value in saved.items() if torch.is_tensor(value)}
+
+
+def assert_same_run(folder, reference):
+    def outcome(run):
+        rows = [*read_metrics(run), read_summary(run)]
+        return [{name: v for name, v in row.items() if name not in ("charts/SPS", "wall_seconds")} for row in rows]
+
+    assert outcome(folder) == outcome(reference)
+    torch.testing.assert_close(weights(folder), weights(reference), atol=0, rtol=0)
 
 
 @pytest.fixture(autouse=True)

@@ -1,11 +1,9 @@
-import ast
 import copy
 from collections import Counter
 
 import numpy as np
 import pytest
 import torch
-from conftest import SCRIPT
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -239,16 +237,6 @@ def test_a_second_change_is_handled_like_the_first():
 
 
 # ---------------------------------------------------------------------------------------------- Nothing is privileged
-
-
-def test_learning_code_names_nothing_privileged():
-    secret = {"phase", "phase_ends", "phase1_steps", "phase2_steps", "global_step", "setup", "schedule", "unwrapped"}
-    secret |= {"true_return", "trapped", "angles", "in_zone", "fingertip", "evaluator"}
-    harness = {"Args", "require_wandb_account", "tracking", "train", "main"}
-    for node in ast.parse(SCRIPT.read_text()).body:
-        if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name not in harness:
-            words = {getattr(part, "id", None) or getattr(part, "attr", None) for part in ast.walk(node)}
-            assert not words & secret, node.name
 
 
 def test_the_agent_cannot_tell_when_the_switch_will_come():

@@ -48,7 +48,7 @@ def test_an_arm_at_rest_scores_what_its_starts_pay_without_noise():
     assert set(noisy.returns) == {0, 1000, 2000}
     assert noisy.score == noisy.returns.mean() / noisy.optimal_returns.mean()
     assert (noisy.returns <= noisy.optimal_returns).all()
-    assert noisy.first_episode.shape == (11, 64, 64, 3)
+    assert noisy.video.shape == (11, 64, 64, 3)
 
 
 @pytest.mark.parametrize("phase2", [0, 1500])

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, command, environment, run_script
+from conftest import ROOT, assert_same_run, command, environment, run_script, weights
 from PIL import Image
 
 import envs
@@ -39,20 +39,6 @@ def main(*words):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
-
-
-def weights(folder):
-    saved = torch.load(folder / "checkpoint.pt", weights_only=True)["agent"]
-    return {name: value for name, value in saved.items() if torch.is_tensor(value)}
-
-
-def assert_same_run(folder, reference):
-    def outcome(run):
-        rows = [*read_metrics(run), read_summary(run)]
-        return [{name: v for name, v in row.items() if name not in ("charts/SPS", "wall_seconds")} for row in rows]
-
-    assert outcome(folder) == outcome(reference)
-    torch.testing.assert_close(weights(folder), weights(reference), atol=0, rtol=0)
 
 
 @pytest.fixture
@@ -88,6 +74,8 @@ def test_a_finished_run_is_reported_and_evaluated_without_being_changed(finished
     assert finished[1].stdout.endswith(capsys.readouterr().out)
     dreamer.main(flags("--run-dir", folder, "--evaluate"))
     assert f"phase 2: score {read_summary(folder)['phase2_score']:.3f}" in capsys.readouterr().out
+    dreamer.main(flags("--run-dir", folder, "--evaluate", "--seed", 9, "--final-episodes", 7))
+    assert "7 episodes" in capsys.readouterr().out
     assert contents(folder) == before
 
 
@@ -155,7 +143,10 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_a_good_checkpoint(tmp_path):
 def test_a_terminal_gets_a_bar_with_the_time_left(tmp_path):
     terminal, device = pty.openpty()
     termios.tcsetwinsize(device, (24, 100))
-    words, shown = command("--run-dir", tmp_path, "--phase1-steps", 16_000, "--phase2-steps", 0), b""
+    words, shown = (
+        command("--run-dir", tmp_path, "--random-steps", 8000, "--phase1-steps", 9000, "--phase2-steps", 0),
+        b"",
+    )
     with subprocess.Popen(words, env=environment(), stdout=device, stderr=device), suppress(OSError):
         os.close(device)
         while chunk := os.read(terminal, 4096):
@@ -181,7 +172,9 @@ def test_a_flag_beats_the_preset():
 @pytest.mark.parametrize(
     "words",
     "--env pong|--preset fast|--setup loca3|--phase1-steps -5|--phase1-steps 0|--phase1-steps 1.5|--seed nan|"  # noqa: SIM905
-    "--phase2-steps lots|--discount 1.1|--model-lr 0|--model-lr inf|--num-envs 1e9|--no-such-flag 1".split("|"),
+    "--phase2-steps lots|--discount 1.1|--model-lr 0|--model-lr inf|--num-envs 1e9|--threads 1e10|--no-such 1".split(
+        "|"
+    ),
 )
 def test_a_senseless_flag_is_named(words, capsys):
     with pytest.raises(SystemExit) as stop:
@@ -196,10 +189,13 @@ def test_a_senseless_flag_is_named(words, capsys):
         ("--device gpu", "gpu is not available"),
         ("--action-repeat 7", "action repeat must divide"),
         ("--sequence-length 1000", "--sequence-length"),
-        ("--max-partial-models 200", "100 or less"),
+        ("--max-partial-models 200", "from 2 to 100"),
+        ("--phase1-steps 1e3", "must exceed --random-steps"),
+        ("--pretrain-updates 1", "--model-only-updates"),
+        ("--embedding-batch-size 1e5", "needs about .* GB of memory"),
         ("--cnn-depth 8", "--frame-size 64"),
         ("--phase1-steps 1e14", r"needs about .* GB of memory \(replay"),
-        ("--width 1e7", "needs about .* GB of memory"),
+        ("--width 1e5", "needs about .* GB of memory"),
         ("--evaluate", "holds a checkpoint"),
     ],
 )
@@ -240,6 +236,8 @@ def test_a_folder_with_somebody_elses_files(tmp_path):
 @pytest.mark.parametrize("name", ["checkpoint.pt", "replay/000000000.npz"])
 @pytest.mark.parametrize("damage", ["cut", "flipped", "gone"])
 def test_a_damaged_checkpoint(unfinished, name, damage):
+    with (unfinished / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"global_step": 99999}\n')  # logged after the checkpoint; a refused resume must keep it
     data = bytearray((path := unfinished / name).read_bytes())
     middle = slice(len(data) // 2, len(data) // 2 + 200)
     data[middle] = bytes(byte ^ 1 for byte in data[middle])
@@ -263,8 +261,8 @@ def test_an_offline_run_keeps_its_id_and_steps_across_a_resume(finished, tmp_pat
         *(f"{k}={v}" for k, v in offline.items()),
         *command("--run-dir", folder, "--track", "--capture-video"),
     ]
-    signal_at(words, "alarm", signal.SIGTERM)
-    assert subprocess.run(words, env=environment()).returncode == 0
+    assert "Traceback" not in signal_at(words, "alarm", signal.SIGTERM, stderr=subprocess.STDOUT)[1]
+    assert run_script("--run-dir", folder, **offline).returncode == 0  # the folder remembers --track
     assert_same_run(folder, finished[0])
 
     parts, tracked = sorted(folder.glob("wandb/offline-run-*/*.wandb")), []

@@ -25,6 +25,7 @@ def learning_curve(folder: Path) -> Figure:
     axes.plot(steps[steps <= switch], optimum[steps <= switch], color="black", linewidth=1, label="optimum")
     axes.plot(steps[steps > switch], optimum[steps > switch], color="black", linewidth=1)
     axes.plot(steps, returns, color="#0072B2", marker="o", markersize=3, label="agent")
+    axes.axvspan(0, settings["random_steps"], color="0.93", label="random exploration")
     if settings["phase2_steps"]:
         axes.axvline(switch, color="grey", linestyle="--", label="reward changes")
     for index, step in enumerate(summary.get("alarm_steps", [])):
@@ -40,7 +41,8 @@ def learning_curve(folder: Path) -> Figure:
 
 def main(run_dir: Path, /) -> None:
     """Save learning_curve.png in a run's folder."""
-    learning_curve(run_dir).savefig(path := run_dir / "learning_curve.png", dpi=130)
+    folder = run_dir.expanduser()
+    learning_curve(folder).savefig(path := folder / "learning_curve.png", dpi=130)
     print(f"figure: {path}")
 
 
