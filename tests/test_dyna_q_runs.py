@@ -1,0 +1,77 @@
+"""The Dyna-Q scripts' own part in a run. What they share with Dreamer through envs/ is in test_runs.py."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+from conftest import assert_same_run, command, environment
+
+from algos import dyna_q_lofo, dyna_q_pm_scimp, dyna_q_pm_simimp, dyna_q_reg
+from envs.errors import short_errors
+from envs.flags import parse
+from envs.run import Run, read_summary
+
+CAR, ROOM = "mountaincar-loca", "minigrid-loca"
+
+
+def main(script, *words):
+    with short_errors():
+        script.main(parse(script.Args, script.PRESETS, ["--preset", "smoke", *map(str, words)]))
+
+
+@pytest.mark.parametrize("env", [CAR, ROOM])
+@pytest.mark.parametrize(
+    "script", [dyna_q_reg, dyna_q_lofo, dyna_q_pm_simimp, dyna_q_pm_scimp], ids=lambda s: s.__name__
+)
+def test_a_run_stopped_at_every_evaluation_equals_the_unbroken_one(script, env, tmp_path, monkeypatch, capsys):
+    flags = "--env", env, "--setup", "loca2", "--capture-video"
+    main(script, *flags, "--run-dir", tmp_path / "whole")
+    summary = read_summary(tmp_path / "whole")
+    assert len(list(tmp_path.glob("whole/videos/phase*.gif"))) == 2
+    assert ("alarm_steps" in summary) == ("_pm_" in script.__name__)
+
+    log, stops = Run.log, 0
+    monkeypatch.setattr(Run, "log", lambda *row: os.kill(os.getpid(), signal.SIGTERM) or log(*row))
+    while not read_summary(tmp_path / "broken"):
+        try:
+            main(script, *flags, "--run-dir", tmp_path / "broken")
+        except SystemExit as stop:
+            assert stop.code == 128 + signal.SIGTERM
+            stops += 1
+    assert stops >= 4
+    assert_same_run(tmp_path / "broken", tmp_path / "whole")
+
+    capsys.readouterr()
+    main(script, "--run-dir", tmp_path / "whole", "--evaluate")
+    assert f"phase 2: score {summary['phase2_score']:.3f}" in capsys.readouterr().out
+
+
+def test_a_tracked_run_from_the_command_line_ends_with_its_verdict(tmp_path):
+    words = command("--env", ROOM, "--track", "--run-dir", tmp_path, script="dyna_q_pm_scimp")
+    variables = environment(WANDB_MODE="offline", WANDB_SILENT="true", HOME=str(tmp_path))
+    process = subprocess.run(words, env=variables, capture_output=True, text=True)
+    assert (process.returncode, process.stderr) == (0, "") and process.stdout.startswith("memory: about")
+    assert process.stdout.splitlines()[-1].startswith("verdict: ") and list(
+        tmp_path.glob("wandb/offline-run-*/*.wandb")
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--convolutions", "needs --env minigrid-loca"),
+        ("--phase1-steps 10", "must exceed --random-steps"),
+        ("--phase2-steps 1e14", "needs about .* GB of memory"),
+        ("--device cuda:99", "not available"),
+        ("--q-lr 1e30", "not finite"),
+    ],
+)
+def test_an_impossible_run_names_the_cause(words, cause, tmp_path):
+    with pytest.raises(SystemExit, match=cause):
+        main(dyna_q_reg, "--run-dir", tmp_path, *words.split())
+
+
+def test_presets_follow_the_environment():
+    args = parse(dyna_q_lofo.Args, dyna_q_lofo.PRESETS, ["--env", ROOM, "--preset", "paper"])
+    assert (args.convolutions, args.num_envs, args.phase2_steps, args.local_radius) == (True, 1, 1_500_000, 0.001)
