@@ -615,11 +615,11 @@ def draw_evenly(groups: np.ndarray, shape: tuple[int, ...], rng: np.random.Gener
     return rng.choice(len(groups), shape, p=weights / weights.sum())
 
 
-def denoise(points: np.ndarray, rewards: np.ndarray) -> np.ndarray:
-    """Swap each reward for the median of its neighbours', if noise can explain the difference."""
-    _, neighbours = scipy.spatial.KDTree(points).query(points, range(1, min(15, len(points)) + 1))
+def denoise(states: Tensor, rewards: np.ndarray) -> np.ndarray:
+    """Swap each of n rewards for the median of its √n nearest steps', if noise can explain the difference."""
+    neighbours = squared_distances(states, states).topk(math.isqrt(len(states)), largest=False).indices.cpu().numpy()
     errors = np.abs(rewards - (typical := np.median(rewards[neighbours], 1)))
-    return np.where(errors < 6 * np.median(errors), typical, rewards)  # about 4 standard deviations
+    return np.where(errors < 9 * np.median(errors), typical, rewards)  # about 6 standard deviations
 
 
 def k_means(count: int, points: np.ndarray, sample: np.ndarray) -> np.ndarray:
@@ -664,7 +664,7 @@ class Partition(nn.Module):
         self.register_buffer("levels", torch.zeros(most))
 
     def embed(self, states: States, steps: np.ndarray) -> Tensor:
-        ended = self.levels.new_tensor(10.0 * steps["terminated"][:, None])  # large, so that it counts before training
+        ended = self.levels.new_tensor(10.0 * steps["terminated"][:, None])  # large, to count beside many features
         return self.embedding(torch.cat([self.features(states(steps["next"])), ended], 1))
 
     def logits(self, embedded: Tensor, rewards: Tensor) -> Tensor:
@@ -684,8 +684,10 @@ class Partition(nn.Module):
         steps = np.concatenate([*(kind[rng.permutation(len(kind))[:POOL]] for kind in kinds), filed])
         old_clusters = self.classify(states, steps)[0] if self.count else None
         rewards = steps["reward"].copy()
-        with torch.no_grad():  # even untrained, E keeps like steps close
-            denoised = denoise(require_finite(self.embed(states, steps)).cpu().numpy(), rewards)
+        denoised = np.empty_like(rewards)
+        for terminal in np.unique(steps["terminated"]):
+            alike = steps["terminated"] == terminal
+            denoised[alike] = denoise(states(steps["next"][alike]), rewards[alike])
         bins = np.round(denoised / args.reward_proximity)  # rare rewards must weigh as much as common ones
 
         def loss(batch: np.ndarray) -> Tensor:
