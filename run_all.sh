@@ -56,7 +56,7 @@ demo() {
 
 case ${1:-} in
   demo) set_up; demo "${@:2}" ;;
-  test) set_up; cd "$root"; exec "$python" -m pytest "${@:2}" ;;
+  test) set_up; cd "$root"; exec "$python" -m pytest -n 2 "${@:2}" ;;
   -h | --help) usage ;;
   *) usage >&2 && exit 2 ;;
 esac

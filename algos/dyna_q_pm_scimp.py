@@ -40,7 +40,7 @@ from envs.run import CHECKPOINT
 
 @dataclass
 class Args:
-    """Put --preset and --env before --help to see their values."""
+    """Deep Dyna-Q on LoCA. Put --preset and --env before --help to see their values."""
 
     env: Literal["mountaincar-loca", "minigrid-loca"] = "mountaincar-loca"  # the environment
     setup: Literal["loca", "loca1", "loca2"] = "loca"  # loca1 adds reward noise, loca2 also a slippery zone
@@ -574,8 +574,8 @@ class Planner(nn.Module):
         if rounds % args.target_every == 0:
             self.target.load_state_dict(self.q.average.state_dict())
         states, targets = self.imagine(predict, after, starts)
-        order = torch.randperm(max(len(states), count := args.planning_updates * args.planning_batch_size))[:count]
-        order %= len(states)
+        count = args.planning_updates * args.planning_batch_size
+        order = torch.randperm(max(len(states), count))[:count] % len(states)  # shuffled, and repeated if too few
         return self.q.learn(minibatches(args.planning_updates, states[order], targets[order]))
 
 
@@ -692,10 +692,8 @@ class Partition(nn.Module):
 
         def loss(batch: np.ndarray) -> Tensor:
             embedded, paid = self.embed(states, steps[batch]), floats(denoised[batch])
-            distances, unlike = (
-                squared_distances(embedded, embedded),
-                (paid[:, None] - paid).abs() >= args.reward_proximity,
-            )
+            distances = squared_distances(embedded, embedded)
+            unlike = (paid[:, None] - paid).abs() >= args.reward_proximity
             near = (distances * ~unlike).sum(1) / ((~unlike).sum(1) - 1).clamp(min=1)
             return contrastive_loss(near, distances, unlike, args)
 
@@ -723,9 +721,8 @@ class Partition(nn.Module):
         levels = self.levels[: self.count].cpu().numpy()
         errors = rewards - levels[clusters]
         deviations = np.sqrt(np.bincount(clusters, errors**2) / np.bincount(clusters).clip(min=1))
-        usual = USUAL_DEVIATIONS * np.maximum(
-            deviations, max(errors.std(), MIN_DEVIATION)
-        )  # a few steps can agree by luck
+        least = max(errors.std(), MIN_DEVIATION)  # a small cluster's steps can agree by luck
+        usual = USUAL_DEVIATIONS * np.maximum(deviations, least)
         margin = np.ptp(levels) / 2 + 2 * usual.max()
 
         def loss(batch: np.ndarray) -> Tensor:

@@ -35,7 +35,7 @@ from envs.run import CHECKPOINT
 
 @dataclass
 class Args:
-    """Put --preset and --env before --help to see their values."""
+    """Deep Dyna-Q on LoCA. Put --preset and --env before --help to see their values."""
 
     env: Literal["mountaincar-loca", "minigrid-loca"] = "mountaincar-loca"  # the environment
     setup: Literal["loca", "loca1", "loca2"] = "loca"  # loca1 adds reward noise, loca2 also a slippery zone
@@ -528,8 +528,8 @@ class Planner(nn.Module):
         if rounds % args.target_every == 0:
             self.target.load_state_dict(self.q.average.state_dict())
         states, targets = self.imagine(predict, after, starts)
-        order = torch.randperm(max(len(states), count := args.planning_updates * args.planning_batch_size))[:count]
-        order %= len(states)
+        count = args.planning_updates * args.planning_batch_size
+        order = torch.randperm(max(len(states), count))[:count] % len(states)  # shuffled, and repeated if too few
         return self.q.learn(minibatches(args.planning_updates, states[order], targets[order]))
 
 

@@ -22,20 +22,20 @@ def learning_curve(folder: Path) -> Figure:
 
     figure = Figure(figsize=(7.5, 4), layout="constrained")
     axes = figure.subplots()
-    axes.plot(steps[steps <= switch], optimum[steps <= switch], color="black", linewidth=1, label="optimum")
-    axes.plot(steps[steps > switch], optimum[steps > switch], color="black", linewidth=1)
+    axes.plot(steps[steps <= switch], optimum[steps <= switch], color="black", linewidth=1, label="optimum", zorder=3)
+    axes.plot(steps[steps > switch], optimum[steps > switch], color="black", linewidth=1, zorder=3)
     axes.plot(steps, returns, color="#0072B2", marker="o", markersize=3, label="agent")
-    axes.axvspan(0, settings["random_steps"], color="0.93", label="random exploration")
     if settings["phase2_steps"]:
         axes.axvline(switch, color="grey", linestyle="--", label="reward changes")
     for index, step in enumerate(summary.get("alarm_steps", [])):
         axes.plot(step, 0, "^", color="#D55E00", clip_on=False, zorder=3, label=None if index else "alarm")
     title = f"{config['algo']} on {settings['env']}, {settings['setup']}, seed {settings['seed']}"
     axes.set_title(f"{title}: {summary.get('verdict', 'unfinished')}", parse_math=False)
-    axes.set(xlabel="environment steps", ylabel="mean evaluation return", xlim=(0, None), ylim=(0, None))
+    axes.set_xlabel(f"environment steps (the first {settings['random_steps']:,} are random)")
+    axes.set(ylabel="mean evaluation return", ylim=(0, None))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="center left", frameon=False)
+    axes.legend(loc="upper right", frameon=False)
     return figure
 
 
