@@ -19,7 +19,9 @@ def _number(kind: type, wanted: str, accepts: Callable[[float], bool]) -> Any:
             value = float(words[0])  # so that 1e6 and 1_000_000 are integers too
         except ValueError:
             value = math.nan
-        if not (abs(value) < 2**53 and accepts(value) and kind(value) == value):
+        if abs(value) >= 2**53:
+            raise ValueError(f"{words[0]} is too large")
+        if not (accepts(value) and kind(value) == value):
             raise ValueError(f"expected {wanted}, not {words[0]}")
         return kind(value)
 
@@ -54,12 +56,14 @@ def parse(cls: type[A], presets: Mapping[str, Mapping[str, Any]], argv: list[str
         preset: str = "quick"
         env: str = getattr(cls, "env", "")
         run_dir: Path | None = None
+        evaluate: bool = False
 
     first, _ = tyro.cli(First, args=argv, return_unknown_args=True, add_help=False)
     saved = (read_config(first.run_dir.expanduser()) if first.run_dir else None) or {"settings": {}, "launch": {}}
     names = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     names -= {"run_dir", "evaluate", "device", "compile"}  # these belong to one command, or one machine
-    settings = {name: value for name, value in (saved["launch"] | saved["settings"]).items() if name in names}
+    remembered = saved["settings"] if first.evaluate else saved["launch"] | saved["settings"]
+    settings = {name: value for name, value in remembered.items() if name in names}
     preset, env = settings.get("preset", first.preset), settings.get("env", first.env)  # tyro refuses unknown ones
     defaults = {**presets.get(preset, {}), **presets.get(f"{preset} {env}", {}), **settings}
     return tyro.cli(cls, args=argv, default=cls(**defaults))

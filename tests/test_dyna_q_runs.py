@@ -64,7 +64,7 @@ def test_a_tracked_run_from_the_command_line_ends_with_its_verdict(tmp_path):
         ("--phase1-steps 10", "must exceed --random-steps"),
         ("--phase2-steps 1e14", "needs about .* GB of memory"),
         ("--device cuda:99", "not available"),
-        ("--q-lr 1e30", "not finite"),
+        ("--q-lr 1e15", "not finite"),
     ],
 )
 def test_an_impossible_run_names_the_cause(words, cause, tmp_path):
