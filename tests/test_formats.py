@@ -14,13 +14,11 @@ from envs.run import FORMAT_VERSION, read_metrics, read_summary
 def test_a_released_run_folder_resumes_whole_and_evaluates(version, tmp_path, capsys):
     with tarfile.open(ROOT / f"tests/formats/{version}.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
-    assert (folders := list(tmp_path.iterdir()))
+    folders = list(tmp_path.iterdir())
+    assert folders
     for folder in folders:
-        script, rows, summary = (
-            importlib.import_module(f"algos.{folder.name}"),
-            read_metrics(folder),
-            read_summary(folder),
-        )
+        script = importlib.import_module(f"algos.{folder.name}")
+        rows, summary = read_metrics(folder), read_summary(folder)
         (folder / "summary.json").unlink()  # as if it had been killed just after its last checkpoint
         for extra in ([], ["--evaluate"]):
             script.main(parse(script.Args, script.PRESETS, ["--run-dir", str(folder), *extra]))
