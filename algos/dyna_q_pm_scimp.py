@@ -174,6 +174,8 @@ def check(args: Args) -> None:
         raise envs.UserError("--average-rate must be above 0")
     if args.random_steps < 100:
         raise envs.UserError("--random-steps must be at least 100")
+    if args.embedding_batch_size > 4096:  # its loss compares every pair
+        raise envs.UserError("--embedding-batch-size must be 4096 or less")
     if not 2 <= args.max_partial_models <= 100:
         raise envs.UserError("--max-partial-models must be from 2 to 100")
 

@@ -72,6 +72,13 @@ def test_an_impossible_run_names_the_cause(words, cause, tmp_path):
         main(dyna_q_reg, "--run-dir", tmp_path, *words.split())
 
 
+@pytest.mark.parametrize("script", [dyna_q_pm_simimp, dyna_q_pm_scimp], ids=lambda s: s.__name__)
+def test_an_embedding_batch_that_cannot_fit_is_refused_at_once(script, tmp_path):
+    with pytest.raises(SystemExit, match="4096 or less"):
+        main(script, "--run-dir", tmp_path, "--embedding-batch-size", "1e5")
+    assert not list(tmp_path.iterdir())
+
+
 def test_presets_follow_the_environment():
     args = parse(dyna_q_lofo.Args, dyna_q_lofo.PRESETS, ["--env", ROOM, "--preset", "paper"])
     assert (args.convolutions, args.num_envs, args.phase2_steps, args.local_radius) == (True, 1, 1_500_000, 0.001)
