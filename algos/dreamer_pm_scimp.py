@@ -42,7 +42,7 @@ from envs.run import CHECKPOINT
 class Args:
     """Dreamer with scalable partial models. Put --preset before --help to see that preset's values."""
 
-    env: Literal["reacher-loca"] = "reacher-loca"  # the environment
+    env: Literal["reacher-loca", "random-reacher-loca"] = "reacher-loca"  # the environment
     setup: Literal["loca", "loca1", "loca2"] = "loca"  # loca1 adds reward noise, loca2 also a slippery zone
     preset: Literal["quick", "paper", "smoke"] = "quick"  # any other flag beats the preset
     seed: Natural = 1  # seed of the agent, the environment and evaluation

@@ -9,5 +9,11 @@ from envs.schedule import Schedule, Task
 
 __all__ = ["Evaluation", "Evaluator", "Policy", "Run", "Schedule", "Task", "UserError", "evaluate"]
 
-for module, name in [("mountaincar", "MountainCarLoCA"), ("minigrid_room", "MiniGridLoCA"), ("reacher", "ReacherLoCA")]:
+for module, name in [
+    ("mountaincar", "MountainCarLoCA"),
+    ("minigrid_room", "MiniGridLoCA"),
+    ("reacher", "ReacherLoCA"),
+    ("reacher", "RandomReacherLoCA"),
+]:
     gym.register(f"{name}-v0", f"envs.{module}:{name}Env", vector_entry_point=f"envs.{module}:{name}")
+gym.register("TMaze-v0", "envs.tmaze:TMazeEnv")

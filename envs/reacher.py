@@ -1,4 +1,4 @@
-"""ReacherLoCA: dm_control's two-link arm, two targets, and a zone round T1 that the fingertip cannot leave."""
+"""dm_control's two-link arm, two targets, and a zone round T1 that the fingertip cannot leave."""
 
 import copy
 from typing import Any, Literal
@@ -11,7 +11,16 @@ from envs.errors import UserError
 from envs.loca import LoCAEnv, LoCAVectorEnv, Setup
 from envs.reacher_controller import scripted_actions
 from envs.reacher_render import RENDERERS, SIZE
-from envs.reacher_scene import REWARD_RADIUS, TARGETS, WRIST_LIMIT, ZONE_RADIUS, build_model, fingertip, in_zone
+from envs.reacher_scene import (
+    REWARD_RADIUS,
+    T1_ANGLE,
+    TARGETS,
+    WRIST_LIMIT,
+    ZONE_RADIUS,
+    build_model,
+    fingertip,
+    in_zone,
+)
 
 Renderer = Literal["builtin", "mujoco"]
 
@@ -21,6 +30,7 @@ class ReacherLoCA(LoCAVectorEnv):
 
     episode_steps = 1000
     discount = 1.0
+    green_t2 = False
 
     def __init__(
         self,
@@ -36,15 +46,22 @@ class ReacherLoCA(LoCAVectorEnv):
         self.single_observation_space = Box(0, 255, (SIZE, SIZE, 3), np.uint8)
         self.single_action_space = Box(-1, 1, (2,), np.float32)
         super().__init__(num_envs, setup, phase, evaluation, action_repeat)
-        model = build_model()
+        model = build_model(self.green_t2)
         self.physics = Batch(model, num_envs, nthread=1)
         self.angles, self.velocities, self.torques = (self.physics.bind(name) for name in ("qpos", "qvel", "ctrl"))
         self.trapped = np.zeros(num_envs, bool)
+        self.t1_angles = np.full(num_envs, T1_ANGLE)
         self.renderer: Any = RENDERERS[renderer](model)
+        self.renderer.place_targets(self.t1_angles)
 
     @property
     def state(self) -> np.ndarray:
         return np.hstack([self.angles, self.velocities])
+
+    @property
+    def pose(self) -> np.ndarray:
+        """The angles, with the world turned until T1 is at T1_ANGLE. Nothing but the picture depends on that turn."""
+        return self.angles - (self.t1_angles - T1_ANGLE)[:, None] * [1, 0]
 
     def observe(self) -> np.ndarray:
         return self.renderer(self.angles)
@@ -53,7 +70,7 @@ class ReacherLoCA(LoCAVectorEnv):
         """A lower bound on the optimum: the scripted controller's return, acting on every control step."""
         twin = ReacherLoCA(self.num_envs, self.setup, self.phase)
         twin.np_random = copy.deepcopy(self.np_random)
-        twin.reset(options={"state": self.state})
+        twin.reset(options={"state": np.hstack([self.pose, self.velocities])})
         for _ in range(self.episode_steps):
             twin.advance(scripted_actions(twin.state, self.phase))
         return twin.true_return
@@ -66,16 +83,16 @@ class ReacherLoCA(LoCAVectorEnv):
         return np.hstack([poses, np.zeros_like(poses)])
 
     def _place(self, which: np.ndarray, states: np.ndarray) -> None:
-        self.angles[which], self.velocities[which] = states[..., :2], states[..., 2:]
-        self.trapped = in_zone(self.angles)
+        self.angles[which], self.velocities[which] = states[..., :2], states[..., 2:4]
+        self.trapped = in_zone(self.pose)
 
     def _move(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         self.torques[:], _ = self._slip(actions, self.trapped)
         before = self.angles.copy()
         self.physics.step()
-        blocked = self.trapped & ~in_zone(self.angles)
+        blocked = self.trapped & ~in_zone(self.pose)
         self.angles[blocked], self.velocities[blocked] = before[blocked], 0
-        distances = np.abs(fingertip(self.angles)[:, None] - TARGETS)  # [env, target]
+        distances = np.abs(fingertip(self.pose)[:, None] - TARGETS)  # [env, target]
         self.trapped = distances[:, 0] <= ZONE_RADIUS
         return distances <= REWARD_RADIUS, np.zeros(self.num_envs, bool)
 
@@ -83,5 +100,30 @@ class ReacherLoCA(LoCAVectorEnv):
         self.renderer.close()
 
 
+class RandomReacherLoCA(ReacherLoCA):
+    """T1's angle is drawn anew for each episode, and follows Reacher's state. T2 stays opposite, and is green."""
+
+    green_t2 = True
+
+    @property
+    def state(self) -> np.ndarray:
+        return np.column_stack([super().state, self.t1_angles])
+
+    def _draw_starts(self, count: int) -> np.ndarray:
+        states = super()._draw_starts(count)
+        t1_angles = self.np_random.uniform(-np.pi, np.pi, len(states))
+        states[:, 0] = np.angle(np.exp(1j * (states[:, 0] + t1_angles - T1_ANGLE)))  # the arm turns with the targets
+        return np.column_stack([states, t1_angles])
+
+    def _place(self, which: np.ndarray, states: np.ndarray) -> None:
+        self.t1_angles[which] = states[..., 4]
+        self.renderer.place_targets(self.t1_angles)
+        super()._place(which, states)
+
+
 class ReacherLoCAEnv(LoCAEnv):
     batch_class = ReacherLoCA
+
+
+class RandomReacherLoCAEnv(LoCAEnv):
+    batch_class = RandomReacherLoCA

@@ -1,5 +1,6 @@
 """Two ways to draw Reacher's 64×64 frames: with numpy, and with dm_control's OpenGL renderer."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from functools import cache
 import mujoco
 import numpy as np
 
-from envs.reacher_scene import LINK, TARGET_RADIUS, TARGETS
+from envs.reacher_scene import LINK, TARGET_NAMES, TARGET_RADIUS, targets
 
 SIZE = 64
 
@@ -22,22 +23,27 @@ class BuiltinRenderer:
     def __init__(self, model: mujoco.MjModel) -> None:
         height = model.camera("fixed").pos[2] - model.body("arm").pos[2]
         self.pixels_per_metre = SIZE / 2 / (height * np.tan(np.radians(model.camera("fixed").fovy[0] / 2)))
-        self.colours = {name: 255 * model.material(name).rgba[:3] for name in ("self", "effector", "target")}
+        self.colours = {name: 255 * model.material(name).rgba[:3] for name in ("self", "effector", *TARGET_NAMES)}
 
         offset = np.abs(np.arange(SIZE) - (SIZE - 1) / 2)
         floor = np.array([47, 94, 141]) * (1 - 0.0076 * np.hypot(offset, offset[:, None]))[..., None]
         for inset, shade in enumerate([(42, 63, 92), (66, 104, 143), (46, 86, 127)]):  # outside, wall, wall's foot
             floor[np.maximum(offset, offset[:, None]) == offset[inset]] = shade
-        self.scenery = floor.reshape(-1, 3).astype(np.uint8)
-        self.arm_visible = np.ones(SIZE * SIZE, np.float32)  # targets and the root hide the arm
-        discs = [(centre, TARGET_RADIUS, self.colours["target"]) for centre in TARGETS]
-        for centre, radius, colour in [*discs, (0j, 0.011, np.array([125, 190, 255]))]:
-            pixels, cover = self._draw(self.scenery, np.array([centre]), np.array([centre]), radius, colour)
+        self.floor = floor.reshape(-1, 3).astype(np.uint8)
+
+    def place_targets(self, t1_angles: np.ndarray) -> None:
+        """Draw what stays still during each environment's episode."""
+        self.scenery = np.tile(self.floor, (len(t1_angles), 1))
+        self.arm_visible = np.ones(len(self.scenery), np.float32)  # targets and the root hide the arm
+        t1, t2 = targets(t1_angles).T
+        discs = [(t1, TARGET_RADIUS, self.colours["target"]), (t2, TARGET_RADIUS, self.colours["target2"])]
+        for centres, radius, colour in [*discs, (0 * t1, 0.011, np.array([125, 190, 255]))]:
+            pixels, cover = self._draw(self.scenery, centres, centres, radius, colour)
             self.arm_visible[pixels] *= 1 - cover
 
     def __call__(self, angles: np.ndarray) -> np.ndarray:
         upper, lower = LINK * np.exp(1j * angles.cumsum(1)).T
-        frames = np.tile(self.scenery, (len(angles), 1))
+        frames = self.scenery.copy()
         self._draw(frames, 0 * upper, upper, self.ARM_RADIUS, self.colours["self"])
         self._draw(frames, upper, upper + lower * (0.1 / LINK), self.ARM_RADIUS, self.colours["self"])
         self._draw(frames, upper + lower, upper + lower, self.ARM_RADIUS, self.colours["effector"])
@@ -60,11 +66,10 @@ class BuiltinRenderer:
         squared = beyond**2 + local.imag**2
         frame, cell = np.nonzero(squared < (radius + 0.5) ** 2)
         distance, position = np.sqrt(squared[frame, cell]), corner[frame] + window[cell]
-        pixel = (position.imag * SIZE + position.real).astype(int)
+        pixel = (position.imag * SIZE + position.real).astype(int) + frame * SIZE * SIZE
 
         cover = np.minimum(radius + 0.5 - distance, 1) * self.arm_visible[pixel]
         light = 0.55 + 1.35 * np.sqrt(1 - (distance / (radius + 0.5)) ** 2)
-        pixel += frame * SIZE * SIZE
         under = frames[pixel]
         frames[pixel] = under + cover[:, None] * (np.minimum(light[:, None] * colour, 255) - under)
         return pixel, cover
@@ -80,11 +85,16 @@ class MujocoRenderer:
         os.environ["MUJOCO_GL"] = _working_backend()  # dm_control reads it on import
         from dm_control.mujoco import Physics, wrapper
 
-        self.physics = Physics.from_model(wrapper.MjModel(model))
+        self.physics = Physics.from_model(wrapper.MjModel(copy.copy(model)))  # its targets are moved
+
+    def place_targets(self, t1_angles: np.ndarray) -> None:
+        self.centres = targets(t1_angles)
 
     def __call__(self, angles: np.ndarray) -> np.ndarray:
         frames = np.empty((len(angles), SIZE, SIZE, 3), np.uint8)
-        for frame, pose in zip(frames, angles, strict=True):
+        for frame, pose, centres in zip(frames, angles, self.centres, strict=True):
+            for name, centre in zip(TARGET_NAMES, centres, strict=True):
+                self.physics.named.model.geom_pos[name][:2] = centre.real, centre.imag
             self.physics.data.qpos[:] = pose
             self.physics.forward()
             frame[:] = self.physics.render(SIZE, SIZE, camera_id=0)

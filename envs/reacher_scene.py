@@ -13,9 +13,16 @@ TARGET_RADIUS = 0.05
 REWARD_RADIUS = 0.06  # the target's radius plus the fingertip's
 ZONE_RADIUS = 0.1
 T1_ANGLE = np.pi / 4
+TARGET_NAMES = ("target", "target2")  # of their spheres and materials in the model
+GREEN = (0.3, 0.6, 0.3, 1)  # RandomReacher's T2: dm_control's red with two channels swapped
 
-# A point of the plane is the complex number x + iy.
-TARGETS = TARGET_DISTANCE * np.exp(1j * T1_ANGLE) * np.array([1, -1])  # T1, T2
+
+def targets(t1_angles: np.ndarray) -> np.ndarray:
+    """The centres of T1 and T2, [..., 2]. A point of the plane is the complex number x + iy."""
+    return TARGET_DISTANCE * np.exp(1j * t1_angles)[..., None] * np.array([1, -1])
+
+
+TARGETS = targets(np.array(T1_ANGLE))
 
 
 def fingertip(angles: np.ndarray) -> np.ndarray:
@@ -28,12 +35,13 @@ def in_zone(angles: np.ndarray) -> np.ndarray:
 
 
 @cache
-def build_model() -> mujoco.MjModel:
+def build_model(green_t2: bool = False) -> mujoco.MjModel:
     # The file is read directly because importing dm_control.suite loads OpenGL.
     spec = mujoco.MjSpec.from_file(str(files("dm_control") / "suite" / "reacher.xml"))
-    spheres = spec.geom("target"), spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_SPHERE, material="target")
-    for sphere, centre in zip(spheres, TARGETS, strict=True):
-        sphere.pos, sphere.size = [centre.real, centre.imag, 0.01], [TARGET_RADIUS, 0, 0]
+    spec.add_material(name="target2", rgba=GREEN if green_t2 else spec.material("target").rgba)
+    spec.worldbody.add_geom(name="target2", type=mujoco.mjtGeom.mjGEOM_SPHERE, material="target2")
+    for name, centre in zip(TARGET_NAMES, TARGETS, strict=True):
+        spec.geom(name).pos, spec.geom(name).size = [centre.real, centre.imag, 0.01], [TARGET_RADIUS, 0, 0]
     # Without warm starts, the next state depends on the angles, velocities and action alone, so a resume is exact.
     spec.option.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_WARMSTART)
     return spec.compile()

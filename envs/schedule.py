@@ -14,6 +14,7 @@ ENVIRONMENT_IDS = {
     "mountaincar-loca": "MountainCarLoCA-v0",
     "minigrid-loca": "MiniGridLoCA-v0",
     "reacher-loca": "ReacherLoCA-v0",
+    "random-reacher-loca": "RandomReacherLoCA-v0",
 }
 
 
