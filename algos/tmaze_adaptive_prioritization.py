@@ -85,60 +85,60 @@ def check(args: Args) -> None:
 ACTIONS = len(MOVES)
 
 
-class Step(NamedTuple):
-    """Transitions, real or from the model. Each field is [learner, n]."""
+class Outcomes(NamedTuple):
+    """What each action would do in some cells. Each field is [learner, n, action]."""
 
     cell: Tensor
-    action: Tensor
     reached: Tensor
     reward: Tensor
 
 
 class Luck(NamedTuple):
-    """The random numbers behind n transitions. Each field is [learner, n]."""
+    """The random numbers behind n transitions. Each field is [learner, n, ...]."""
 
-    cell: Tensor  # uniform
-    action: Tensor  # uniform
+    cell: Tensor  # uniform; it picks the cell to plan from
+    explore: Tensor  # true with probability ε_policy
+    ranks: Tensor  # one for each action; the highest wins a tie
     slip: Tensor  # as TMaze.slips gives them
 
 
-Model = Callable[[Tensor, Tensor, Tensor], Step]  # m: cells, actions and slips give transitions
-
-
-def draw(probabilities: Tensor, uniforms: Tensor) -> Tensor:
-    """Invert the distributions, [..., outcome], at the uniform numbers, [...]."""
-    return (probabilities.cumsum(-1)[..., :-1] <= uniforms[..., None]).sum(-1)
+def greedy(action_values: Tensor) -> Tensor:
+    return action_values == action_values.amax(-1, keepdim=True)
 
 
 def policy(action_values: Tensor, epsilon: float) -> Tensor:
     """π: the ε-greedy probabilities, with ties shared."""
-    best = action_values == action_values.amax(-1, keepdim=True)
-    return best * ((1 - epsilon) / best.sum(-1, keepdim=True)) + epsilon / ACTIONS
+    best = greedy(action_values)
+    return (1 - epsilon) * best / best.sum(-1, keepdim=True) + epsilon / ACTIONS
 
 
-def values_at(values: Tensor, cells: Tensor) -> Tensor:
-    return values.gather(1, cells[..., None].expand(-1, -1, ACTIONS))
+def choose(action_values: Tensor, explore: Tensor, ranks: Tensor) -> Tensor:
+    """A draw from π, [..., 1]. Exploring makes every action a tie."""
+    return ((greedy(action_values) | explore) * ranks).argmax(-1, keepdim=True)
 
 
-def td_errors(values: Tensor, step: Step, discount: float) -> Tensor:
-    current = values.flatten(1).gather(1, step.action.add(step.cell, alpha=ACTIONS))
-    return (step.reward - current).add(values_at(values, step.reached).amax(-1), alpha=discount)
+def draw_cells(priorities: Tensor, uniforms: Tensor) -> Tensor:
+    """Invert each learner's distribution at its uniform numbers, [learner, n, 1]."""
+    return (priorities.cumsum(-1)[:, None, :-1] <= uniforms).sum(-1, keepdim=True)
 
 
-def q_update(values: Tensor, step: Step, step_size: Tensor, discount: float) -> Tensor:
-    """Alg. 1, line 8. In a table, the gradient of a value picks out its own entry."""
-    change = step_size * td_errors(values, step, discount)
-    return values.flatten(1).scatter_add(1, step.action.add(step.cell, alpha=ACTIONS), change).view_as(values)
+def td_errors(values: Tensor, current: Tensor, reached: Tensor, reward: Tensor, discount: float) -> Tensor:
+    """Q-learning's error in the `current` values. All but `values` are [learner, n, 1]."""
+    best = values.gather(1, reached.expand(-1, -1, ACTIONS)).amax(-1, keepdim=True)
+    return (reward - current).add(best, alpha=discount)
 
 
-def plan(values: Tensor, priorities: Tensor, model: Model, luck: Luck, step_size: Tensor, args: Args) -> Tensor:
-    """Alg. 1, lines 5 to 8: one update after another, from cells drawn by priority."""
-    cells = draw(priorities[:, None], luck.cell)
-    for cell, uniform, slip in zip(
-        *(each[..., None].unbind(1) for each in (cells, luck.action, luck.slip)), strict=True
+def learn(
+    values: Tensor, outcomes: Outcomes, luck: Luck, step_size: Tensor, discount: float, taken: Tensor | None = None
+) -> Tensor:
+    """Alg. 1, lines 5 to 8: one update after another, of an ε-greedy action or of the one that was `taken`."""
+    for cell, reached, reward, explore, ranks in zip(
+        *(each.split(1, 1) for each in (*outcomes, luck.explore, luck.ranks)), strict=True
     ):
-        action = draw(policy(values_at(values, cell), args.policy_epsilon), uniform)
-        values = q_update(values, model(cell, action, slip), step_size, args.discount)
+        row = values.gather(1, cell)
+        action = choose(row, explore, ranks) if taken is None else taken
+        error = td_errors(values, row.gather(2, action), reached.gather(2, action), reward.gather(2, action), discount)
+        values = values.scatter(1, cell, row.scatter_add(2, action, step_size * error))
     return values
 
 
@@ -192,10 +192,10 @@ class Learners(nn.Module):
             "logits": weights.log().repeat(count, 1),
             "moments": torch.zeros(2, count, maze.cells),
             "steps": torch.zeros((), dtype=torch.float64),
-            "cell": torch.full((count, 1), START),
-            "episodes": torch.zeros(count, 1, dtype=torch.int64),
-            "total_reward": torch.zeros(count, 1, dtype=torch.int64),
-            "step_size": torch.tensor(step_size)[:, None],
+            "cell": torch.full((count, 1, 1), START),
+            "episodes": torch.zeros(count, 1, 1, dtype=torch.int64),
+            "total_reward": torch.zeros(count, dtype=torch.int64),
+            "step_size": torch.tensor(step_size)[:, None, None],
             "meta_step_size": torch.tensor(meta_step_size)[:, None],
             "stream": torch.tensor(stream),
         }
@@ -205,59 +205,70 @@ class Learners(nn.Module):
     def priorities(self) -> Tensor:
         return priorities_of(self.logits, self.args.priority_floor if self.args.agent == "ap" else 0)
 
-    def model(self, cells: Tensor, actions: Tensor, slips: Tensor) -> Step:
-        """The true maze, as it is now. The paper gives its agents a perfect model."""
-        reached, paid = self.maze.move(cells, actions, slips, self.episodes)
-        return Step(cells, actions, reached, paid.to(self.values.dtype))
+    def model(self, cells: Tensor, slips: Tensor) -> Outcomes:
+        """m: the true maze as it is now, since the paper's agents have a perfect model. `cells` is [learner, n, 1]."""
+        reached, paid = self.maze.move(cells, torch.arange(ACTIONS, device=cells.device), slips, self.episodes)
+        return Outcomes(cells.expand_as(reached), reached, paid.to(self.values.dtype))
 
-    def forward(self, uniforms: Tensor, slips: Tensor) -> None:
+    def plan(self, values: Tensor, priorities: Tensor, luck: Luck) -> Tensor:
+        outcomes = self.model(draw_cells(priorities, luck.cell), luck.slip)
+        return learn(values, outcomes, luck, self.step_size, self.args.discount)
+
+    def forward(self, uniforms: Tensor, slips: Tensor, sweep_slips: Tensor) -> None:
         """One real step of Algorithm 1, given the random numbers that `draw_luck` made for it."""
-        args, sizes = self.args, transitions_per_step(self.args, self.maze)
-        fields = *uniforms[self.stream].unbind(1), slips[self.stream]
-        acting, planning, bootstrap = map(Luck, *(each[:, : sum(sizes[:3])].split(sizes[:3], 1) for each in fields))
+        args, uniforms = self.args, uniforms[self.stream]
+        fields = uniforms[..., :1], uniforms[..., 1:2] < args.policy_epsilon, 1 - uniforms[..., 2:], slips[self.stream]
+        acting, planning, bootstrap = map(Luck, *(each.split(transitions_per_step(args), 1) for each in fields))
 
-        action = draw(policy(values_at(self.values, self.cell), args.policy_epsilon), acting.action)
-        real = self.model(self.cell, action, acting.slip)  # line 3
+        real = self.model(self.cell, acting.slip)  # line 3
+        action = choose(self.values.gather(1, real.cell), acting.explore, acting.ranks)
         self.steps += 1
         if args.agent == "q-learning":
-            self.values.copy_(q_update(self.values, real, self.step_size, args.discount))
+            self.values.copy_(learn(self.values, real, acting, self.step_size, args.discount, action))
         else:
-            self.values.copy_(plan(self.values, self.priorities(), self.model, planning, self.step_size, args))
+            priorities = self.priorities()
+            self.values.copy_(self.plan(self.values, priorities, planning))  # lines 5 to 8
+
         if args.agent == "ap":
-            gradient = self.meta_gradient(real, bootstrap, fields[2][:, sum(sizes[:3]) :])  # lines 10 to 12
+            changes = self.changes(sweep_slips[self.stream])
+            target = self.plan(expected_update(self.values, priorities, changes), priorities, bootstrap)  # Algorithm 3
+            target = learn(target, real, acting, self.step_size, args.discount, action)  # θ̂
+            gradient = torch.func.grad(meta_loss)(self.logits, self.values, changes, target, args.priority_floor)
             direction, moments = adam(self.moments, gradient, self.steps)  # line 13
             self.moments.copy_(moments)
             self.logits -= self.meta_step_size * direction
 
-        ended = real.reached >= self.maze.cells
-        self.total_reward += real.reward > 0
+        reached = real.reached.gather(2, action)
+        ended = reached >= self.maze.cells
+        self.total_reward += real.reward.gather(2, action).flatten() > 0
         self.episodes += ended
-        self.cell.copy_(real.reached.masked_fill(ended, START))
+        self.cell.copy_(reached.masked_fill(ended, START))
 
-    def meta_gradient(self, real: Step, bootstrap: Luck, slips: Tensor) -> Tensor:
-        args, values, priorities = self.args, self.values, self.priorities()
-        pairs = torch.arange(slips.shape[1], device=slips.device).expand_as(slips)  # Algorithm 2: every cell and action
-        errors = td_errors(values, self.model(pairs // ACTIONS, pairs % ACTIONS, slips), args.discount)
-        changes = policy(values[:, :-2], args.policy_epsilon) * (self.step_size * errors).unflatten(1, (-1, ACTIONS))
-
-        target = expected_update(values, priorities, changes)  # Algorithm 3 starts from θ̄
-        target = plan(target, priorities, self.model, bootstrap, self.step_size, args)
-        target = q_update(target, real, self.step_size, args.discount)  # θ̂
-        return torch.func.grad(meta_loss)(self.logits, values, changes, target, args.priority_floor)
+    def changes(self, slips: Tensor) -> Tensor:
+        """Algorithm 2, lines 2 to 5: α π(a|x) Δ(x, a), from one model sample of every cell and action."""
+        current, every_cell = self.values[:, :-2], torch.arange(self.maze.cells, device=slips.device)[:, None]
+        _, reached, reward = self.model(every_cell, slips)
+        columns = (each.reshape(len(current), -1, 1) for each in (current, reached, reward))
+        errors = td_errors(self.values, *columns, self.args.discount).view_as(current)
+        return self.step_size * policy(current, self.args.policy_epsilon) * errors
 
 
-def transitions_per_step(args: Args, maze: TMaze) -> list[int]:
-    """In acting, in planning, in the bootstrapped target and in the expected update."""
-    plans, meta_learns = args.agent != "q-learning", args.agent == "ap"
-    return [1, plans * args.planning_steps, meta_learns * args.target_steps, meta_learns * maze.cells * ACTIONS]
+def transitions_per_step(args: Args) -> list[int]:
+    """In acting, in planning and in the bootstrapped target."""
+    return [1, args.planning_steps * (args.agent != "q-learning"), args.target_steps * (args.agent == "ap")]
 
 
-def draw_luck(streams: list[np.random.Generator], steps: int, args: Args, maze: TMaze) -> tuple[np.ndarray, np.ndarray]:
-    """Uniform numbers for cells and actions, [step, seed, 2, transition], and slips, [step, seed, transition]."""
-    *sampled, swept = transitions_per_step(args, maze)
-    numbers = np.stack([stream.random((steps, 3 * sum(sampled) + swept), np.float32) for stream in streams], 1)
-    uniforms, rest = np.split(numbers, [2 * sum(sampled)], -1)
-    return uniforms.reshape(steps, len(streams), 2, -1).copy(), maze.slips(rest)
+def draw_luck(streams: list[np.random.Generator], steps: int, args: Args, maze: TMaze) -> list[np.ndarray]:
+    """The arguments of `Learners.forward` for some steps, each [step, seed, transition or cell, ...]."""
+    sampled, swept = sum(transitions_per_step(args)), maze.cells * (args.agent == "ap")
+    sizes = [(sampled, 2 + ACTIONS), (sampled, 1), (swept, ACTIONS)]
+    ends = np.cumsum([rows * columns for rows, columns in sizes])
+    numbers = np.stack([stream.random((steps, ends[-1]), np.float32) for stream in streams], 1)
+    uniforms, *others = (
+        part.reshape(steps, len(streams), *size)
+        for part, size in zip(np.split(numbers, ends[:-1], -1), sizes, strict=True)
+    )
+    return [uniforms.copy(), *map(maze.slips, others)]
 
 
 # ---------------------------------------------------------------------------------------------------------- Training
@@ -372,15 +383,16 @@ def train(args: Args, run: envs.Run, maze: TMaze, device: torch.device) -> None:
         while step < args.total_steps:
             to_quarter = min(quarter for quarter in quarters if quarter > step) - step
             count = min(STEPS_AT_ONCE, to_quarter, args.log_every - step % args.log_every)
-            uniforms, slips = (torch.from_numpy(each).to(device) for each in draw_luck(streams, count, args, maze))
-            for luck in zip(uniforms, slips, strict=True):  # Alg. 1, line 2
-                take_step(*luck)
+            drawn = (torch.from_numpy(each).to(device) for each in draw_luck(streams, count, args, maze))
+            with torch.inference_mode():  # torch.func.grad still takes its gradient
+                for luck in zip(*drawn, strict=True):  # Alg. 1, line 2
+                    take_step(*luck)
             step += count
 
             if step in quarters:
                 history["priorities"].append(by_pair(learners.priorities()))
             if step % args.log_every == 0 or step == args.total_steps:
-                totals = by_pair(learners.total_reward[:, 0])
+                totals = by_pair(learners.total_reward)
                 then, before = (history["steps"][-1], history["total_reward"][-1]) if history["steps"] else (0, 0)
                 rates = (totals - before).double().mean(1) / (step - then)
                 history["steps"].append(step)
@@ -414,12 +426,12 @@ def main(args: Args) -> None:
     maze = TMaze(*rules, convert=lambda table: torch.tensor(table, device=device))
     count, transitions = (
         len(args.step_size) * len(args.meta_step_size) * args.num_seeds,
-        sum(transitions_per_step(args, maze)),
+        sum(transitions_per_step(args)) + maze.cells,
     )
     require_memory(
         {
             "curves": args.total_steps / args.log_every * (24 * count + 2000),
-            "tables and libraries": 0.4e9 + 40 * transitions * (STEPS_AT_ONCE * args.num_seeds + 3 * count),
+            "tables and libraries": 0.4e9 + 100 * transitions * (STEPS_AT_ONCE * args.num_seeds + 3 * count),
         }
     )
     if args.track:
