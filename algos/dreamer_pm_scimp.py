@@ -20,6 +20,7 @@ from array import array
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -58,6 +59,7 @@ class Args:
     wandb_entity: str | None = None  # the wandb user or team
     capture_video: bool = False  # save an evaluation episode from the end of each phase
     checkpoint_seconds: NonNegative = 60.0  # time between checkpoints
+    replay_on_disk: bool = False  # keep the replay's frames in a scratch file in the run's folder, not in memory
     eval_every: Count = 8_000  # steps between evaluations
     eval_episodes: Parallel = 32  # episodes in each of those evaluations
     final_episodes: Parallel = 200  # episodes in the evaluation that gives a phase its score
@@ -98,7 +100,7 @@ class Args:
     recurrent_size: Size = 96  # size of the deterministic state (h) and of the layers round it
     latents: Size = 12  # categorical variables in the stochastic state (z)
     classes: Size = 16  # classes of each variable
-    layers: Few = 2  # hidden layers of the gate, the actor and the critic
+    layers: Few = 2  # hidden layers of ‹the gate,
     width: Size = 96  # units in each of those layers
     head_layers: Few = 1  # hidden layers of a reward head
     head_width: Size = 32  # units in each of those layers
@@ -137,12 +139,13 @@ class Args:
 # fmt: off
 PRESETS: dict[str, dict[str, Any]] = {
     "quick": {},
-    "paper": dict(  # Tables 10 and 11, and the LoCA authors' DreamerV2
+    "quick random-reacher-loca": dict(
+        channels=3,
+    ),
+    "paper": dict(  # Table 10, and the LoCA authors' DreamerV2
         phase1_steps=1_000_000, phase2_steps=1_000_000, eval_every=10_000, eval_episodes=8, final_episodes=100,
-        threads=0, renderer="mujoco", num_envs=1, action_repeat=2, random_steps=25_000, alarm_random_steps=25_000,
+        threads=0, renderer="mujoco", num_envs=1, action_repeat=2, random_steps=25_000,
         hold_probability=0.0, action_noise=0.0,
-        embedding_cnn_depth=32, embedding_width=512, embedding_size=32, embedding_updates=1950,
-        embedding_batch_size=160, embedding_lr=1e-4, negatives=128, beta=50.0, refit_updates=0, reset_behaviour=False,
         frame_size=64, channels=3, subtract_mean_frame=False, pixel_scale=255.0, cnn_depth=48, coder_layers=0,
         recurrent_size=200, latents=32, classes=32, layers=4, width=400, head_layers=4, head_width=400,
         layer_norm=False, pixel_weight=1.0, reward_weight=1.0,
@@ -150,15 +153,21 @@ PRESETS: dict[str, dict[str, Any]] = {
         entropy_weight=1e-4, target_every=100,
         batch_size=16, sequence_length=50, opening_share=0.0, pretrain_updates=100, model_only_updates=0,
         train_every=10, model_lr=3e-4, actor_lr=8e-5, critic_lr=8e-5,
+        embedding_cnn_depth=32, embedding_width=512, embedding_size=32, embedding_lr=1e-4,  # Table 11
+        embedding_updates=1950, embedding_batch_size=160, negatives=128, beta=50.0,
+        alarm_random_steps=25_000, refit_updates=0, reset_behaviour=False,
     ),
+    "paper random-reacher-loca": dict(phase1_steps=1_500_000, phase2_steps=3_500_000, replay_on_disk=True),  # Table 12
     "smoke": dict(
         phase1_steps=32_000, phase2_steps=8_000, eval_every=4_000, eval_episodes=2, final_episodes=4,
-        action_repeat=10, random_steps=28_000, alarm_random_steps=3_200,
-        embedding_updates=300, embedding_batch_size=96, embedding_lr=3e-3, classifier_updates=300, refit_updates=2,
+        action_repeat=10, random_steps=28_000, hold_probability=0.6,
         frame_size=16, coder_width=32, recurrent_size=16, latents=4, classes=4, width=16, head_width=8,
         imagination_starts=16, horizon=3, batch_size=6, sequence_length=4,
         pretrain_updates=10, model_only_updates=5, train_every=320,
+        embedding_updates=300, embedding_batch_size=96, embedding_lr=3e-3,
+        alarm_random_steps=3_200, classifier_updates=300, refit_updates=2,
     ),
+    "smoke random-reacher-loca": dict(channels=3),
 }
 # fmt: on
 
@@ -272,7 +281,7 @@ class RSSM(nn.Module):
         return torch.cat([memory, self.sample(self.prior(memory))], -1)
 
 
-class WorldModel(nn.Module):
+class PartialWorldModel(nn.Module):
     """One body shared by all partial models, a reward head for each, and a gate that tells whose state this is."""
 
     def __init__(self, args: Args, action_size: int) -> None:
@@ -288,14 +297,14 @@ class WorldModel(nn.Module):
         self.gate = mlp(size, [args.width] * args.layers, args.layer_norm, args.max_partial_models)
 
     def observe(self, frames: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """Filter sequences from an empty state. Returns the states and the posterior's logits, [time, batch, ...]."""
+        """Filter sequences from an empty state. Returns the states and the posterior's outputs, [time, batch, ...]."""
         embedded = self.encoder(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
-        state, states, logits = embedded.new_zeros(frames.shape[1], self.state_size), [], []
+        state, states, outputs = embedded.new_zeros(frames.shape[1], self.state_size), [], []
         for action, seen in zip(actions, embedded, strict=True):
             state, posterior = self.rssm.observe(state, action, seen)
             states.append(state)
-            logits.append(posterior)
-        return torch.stack(states), torch.stack(logits)
+            outputs.append(posterior)
+        return torch.stack(states), torch.stack(outputs)
 
     def heads(self, states: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Each partial model's reward and the gate's logit for it, both [..., count]."""
@@ -341,26 +350,26 @@ class Behaviour(nn.Module):
 
 # ------------------------------------------------------------------------------------------------------------ Replay
 
-UNFILED = -1  # the label of a step that belongs to no partial model: its frame is learned from, its reward is not
+UNFILED = -1  # the label of a step whose frame is learned from, but whose reward is not
 
 
 class Batch(NamedTuple):
-    frames: Tensor  # [time, batch, 3, size, size]
+    frames: Tensor  # [time, batch, channel, size, size]
     actions: Tensor  # [time, batch, action]
     rewards: Tensor  # [time, batch]
     labels: Tensor  # [time, batch]
 
 
 class Replay:
-    """Every step of the run, stored once, and for each partial model the list of the steps that it owns.
+    """Every step of the run, stored once, and for each label the list of the steps that have it.
 
     Arrays are [row, env]. A row holds a frame, the action that *led to* it and the reward earned *on reaching* it. An
     episode's first row has neither. Reacher's episodes all end together, so they share their first rows.
     """
 
-    def __init__(self, args: Args, capacity: int, action_size: int) -> None:
+    def __init__(self, args: Args, capacity: int, action_size: int, zeros: Callable) -> None:
         self.args, shape = args, (capacity, args.num_envs)
-        self.frames = np.zeros((*shape, args.channels, args.frame_size, args.frame_size), np.uint8)
+        self.frames = zeros((*shape, args.channels, args.frame_size, args.frame_size), np.uint8)
         self.actions = np.zeros((*shape, action_size), np.float32)
         self.rewards = np.zeros(shape, np.float32)
         self.labels = np.full(shape, UNFILED, np.int8)
@@ -453,15 +462,6 @@ def denoise(points: np.ndarray, rewards: np.ndarray, trusted: np.ndarray) -> np.
     _, neighbours = scipy.spatial.KDTree(points[trusted]).query(points, range(1, min(15, trusted.sum()) + 1))
     typical = np.median(rewards[trusted][neighbours], 1)
     return np.where(np.abs(rewards - typical) < USUAL_DEVIATIONS * spread(rewards - typical), typical, rewards)
-
-
-def fit(network: nn.Module, lr: float, batches: np.ndarray, loss: Callable[[np.ndarray], Tensor]) -> None:
-    """One Adam step per batch, at a rate that falls to zero."""
-    optimiser = torch.optim.Adam(network.parameters(), lr, fused=True)
-    decay = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, len(batches))
-    for batch in batches:
-        descend(optimiser, loss(batch))
-        decay.step()
 
 
 class Clustering(NamedTuple):
@@ -645,14 +645,21 @@ def contrastive_loss(embedded: Tensor, rewards: Tensor, args: Args) -> Tensor:
     return (near + (args.beta - args.negatives * far).square() + args.negatives * variance).mean()
 
 
-def kl_loss(posterior: Tensor, prior: Tensor, balance: float, free_nats: float) -> Tensor:
-    """KL(posterior ‖ prior) from logits [..., latent, class]. The prior gets `balance` of its gradient."""
+def kl_loss(posterior: Tensor, prior: Tensor, args: Args) -> Tensor:
+    """KL(posterior ‖ prior) from logits [..., latent × class]. The prior gets `kl_balance` of its gradient."""
 
     def kl(q: Tensor, p: Tensor) -> Tensor:
-        return (q.exp() * (q - p)).sum((-2, -1)).mean().clamp(min=free_nats)
+        return (q.exp() * (q - p)).sum((-2, -1)).mean().clamp(min=args.free_nats)
 
-    q, p = posterior.log_softmax(-1), prior.log_softmax(-1)
-    return balance * kl(q.detach(), p) + (1 - balance) * kl(q, p.detach())
+    q, p = (logits.unflatten(-1, (-1, args.classes)).log_softmax(-1) for logits in (posterior, prior))
+    return args.kl_balance * kl(q.detach(), p) + (1 - args.kl_balance) * kl(q, p.detach())
+
+
+def body_losses(model: Any, frames: Tensor, states: Tensor, posterior: Tensor, args: Args) -> tuple[Tensor, Tensor]:
+    """Half the squared error of a decoded frame, and the KL."""
+    decoded = model.decoder(states.flatten(0, 1))
+    frame = F.mse_loss(decoded, frames.flatten(0, 1), reduction="sum") / (2 * len(decoded))
+    return frame, kl_loss(posterior, model.rssm.prior(states[..., : args.recurrent_size]), args)
 
 
 def head_losses(predicted: Tensor, gate_logits: Tensor, rewards: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -663,18 +670,15 @@ def head_losses(predicted: Tensor, gate_logits: Tensor, rewards: Tensor, labels:
     return (weights * squared_error).sum() / 2, -(weights * gate_logits.log_softmax(-1)).sum()
 
 
-def world_model_loss(
-    model: WorldModel, batch: Batch, count: int, frozen: bool, args: Args
+def partial_model_loss(
+    model: PartialWorldModel, batch: Batch, count: int, frozen: bool, args: Args
 ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """Returns the loss, the posterior states, and the loss's terms. A frozen body needs no decoding."""
     states, posterior = model.observe(batch.frames, batch.actions)
     reward, gate = head_losses(*model.heads(states, count), batch.rewards, batch.labels)
     if frozen:
         return args.reward_weight * reward, states.detach(), {"reward": reward, "gate": gate}
-    decoded = model.decoder(states.flatten(0, 1))
-    frame = F.mse_loss(decoded, batch.frames.flatten(0, 1), reduction="sum") / (2 * len(decoded))
-    prior, shape = model.rssm.prior(states[..., : args.recurrent_size]), (args.latents, args.classes)
-    kl = kl_loss(posterior.unflatten(-1, shape), prior.unflatten(-1, shape), args.kl_balance, args.free_nats)
+    frame, kl = body_losses(model, batch.frames, states, posterior, args)
     loss = args.pixel_weight * frame + kl + args.reward_weight * (reward + gate)
     return loss, states.detach(), {"frame": frame, "kl": kl, "reward": reward, "gate": gate}
 
@@ -688,7 +692,7 @@ def lambda_returns(rewards: Tensor, values: Tensor, discount: float, return_lamb
 
 
 def behaviour_losses(
-    model: WorldModel, behaviour: Behaviour, starts: Tensor, count: int, args: Args
+    rssm: RSSM, reward: Callable[[Tensor], Tensor], behaviour: Behaviour, starts: Tensor, args: Args
 ) -> dict[str, Tensor]:
     """Imagine from the starts. The actor climbs the λ-returns, and the critic regresses on them."""
     through_dynamics = args.actor_gradient == "dynamics"
@@ -696,9 +700,9 @@ def behaviour_losses(
     with torch.set_grad_enabled(through_dynamics):
         for _ in range(args.horizon):
             actions.append(TruncatedNormal(behaviour.actor(trajectory[-1].detach())).sample())
-            trajectory.append(model.rssm.imagine(trajectory[-1], actions[-1]))
+            trajectory.append(rssm.imagine(trajectory[-1], actions[-1]))
         states = torch.stack(trajectory)  # [horizon + 1, start, state]
-        rewards = args.reward_scale * model.reward(states[1:], count)
+        rewards = args.reward_scale * reward(states[1:])
         returns = lambda_returns(
             rewards, behaviour.target_critic(states[1:])[..., 0], args.discount, args.return_lambda
         )
@@ -728,11 +732,20 @@ def descend(optimiser: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float
     optimiser.step()
 
 
+def fit(network: nn.Module, lr: float, batches: np.ndarray, loss: Callable[[np.ndarray], Tensor]) -> None:
+    """One Adam step per batch, at a rate that falls to zero."""
+    optimiser = torch.optim.Adam(network.parameters(), lr, fused=True)
+    decay = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, len(batches))
+    for batch in batches:
+        descend(optimiser, loss(batch))
+        decay.step()
+
+
 # ------------------------------------------------------------------------------------------------------------- Agent
 
 
 @dataclass
-class Status:
+class ScImpStatus:
     """Where the agent is in Algorithm 1. It counts its own steps and knows nothing of the phases."""
 
     random_steps_left: int
@@ -744,17 +757,20 @@ class Status:
     episodes_over: bool = False
 
 
-class Agent(nn.Module):
+class ScImpAgent(nn.Module):
     state: Tensor  # of the world model, in each training environment
 
-    def __init__(self, args: Args, action_size: int, capacity: int, device: torch.device) -> None:
+    def __init__(
+        self, args: Args, action_size: int, capacity: int, device: torch.device, zeros: Callable = np.zeros
+    ) -> None:
         super().__init__()
         self.args, self.action_size, self.device = args, action_size, device
         self.rng = np.random.default_rng([args.seed, 0, 1])  # a stream apart from the environment's
-        self.status = Status(args.random_steps)
-        self.replay = Replay(args, capacity, action_size)
-        self.pixels, self.partition, self.detector = Pixels(args), Partition(args), Detector(args)
-        self.model = WorldModel(args, action_size)
+        self.status = ScImpStatus(args.random_steps)
+        self.replay = Replay(args, capacity, action_size, zeros)
+        self.pixels = Pixels(args)
+        self.partition, self.detector = Partition(args), Detector(args)
+        self.model = PartialWorldModel(args, action_size)
         self.behaviour = Behaviour(args, self.model.state_size, action_size)
         self.register_buffer("state", torch.zeros(args.num_envs, self.model.state_size))
         self.to(device)
@@ -764,7 +780,7 @@ class Agent(nn.Module):
         )
         mode = "reduce-overhead" if device.type == "cuda" else None
         compiled = torch.compile(mode=mode, fullgraph=True) if args.compile else lambda function: function
-        self.world_model_loss: Callable = compiled(world_model_loss)
+        self.model_loss: Callable = compiled(partial_model_loss)
         self.behaviour_losses: Callable = compiled(behaviour_losses)
 
     def adam(self, *networks: tuple[nn.Module, float]) -> torch.optim.Optimizer:
@@ -900,7 +916,7 @@ class Agent(nn.Module):
         steps = replay.sample(args.batch_size, self.rng)  # lines 27, 31 and 35
         others = (self.tensor(values[steps]) for values in (replay.actions, replay.rewards, replay.labels))
         batch = Batch(self.pixels(replay.frames[steps]), *others)
-        loss, states, losses = self.world_model_loss(self.model, batch, count, status.changed is not None, args)
+        loss, states, losses = self.model_loss(self.model, batch, count, status.changed is not None, args)
         descend(self.model_optimiser, loss, args.max_grad_norm)  # lines 28 and 33
 
         if status.model_only_left:
@@ -908,7 +924,9 @@ class Agent(nn.Module):
         else:  # lines 29 and 36
             states = states.flatten(0, 1)
             starts = states[self.rng.permutation(len(states))[: args.imagination_starts]]
-            losses |= self.behaviour_losses(self.model, self.behaviour, starts, count, args)
+            losses |= self.behaviour_losses(
+                self.model.rssm, partial(self.model.reward, count=count), self.behaviour, starts, args
+            )
             descend(self.behaviour_optimiser, losses["actor"] + losses["critic"], args.max_grad_norm)
             if status.updates % args.target_every == 0:
                 self.behaviour.target_critic.load_state_dict(self.behaviour.critic.state_dict())
@@ -927,7 +945,7 @@ class Agent(nn.Module):
         }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.status = Status(**state["status"])
+        self.status = ScImpStatus(**state["status"])
         self.freeze()
         self.model_optimiser.load_state_dict(state["optimisers"][0])
         self.behaviour_optimiser.load_state_dict(state["optimisers"][1])
@@ -949,18 +967,16 @@ def pick_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def memory_needs(args: Args, capacity: int, action_size: int) -> dict[str, float]:
+def memory_needs(args: Args, capacity: int, weights: int) -> dict[str, float]:
     """Bytes of main memory, roughly, for a run on the CPU."""
-    with torch.device("meta"):
-        networks = nn.ModuleList([model := WorldModel(args, action_size), Partition(args)])
-        networks.append(Behaviour(args, model.state_size, action_size))
     pixels, frames = args.channels * args.frame_size**2, args.batch_size * args.sequence_length
-    imagined = min(frames, args.imagination_starts) * args.horizon
     per_frame = 4 * pixels + 5_000 * args.cnn_depth + 8 * args.coder_width * args.coder_layers  # floats kept
-    per_state = 8 * (model.state_size + args.recurrent_size + args.width * args.layers)
-    floats = 6 * sum(p.numel() for p in networks.parameters()) + frames * per_frame + (frames + imagined) * per_state
-    floats += 10 * args.embedding_batch_size**2
-    return {"replay": capacity * args.num_envs * (pixels + 64), "networks and libraries": 0.7e9 + 4 * floats}
+    per_state = 8 * (args.latents * args.classes + 2 * args.recurrent_size + args.width * args.layers)
+    imagined = min(frames, args.imagination_starts) * args.horizon
+    floats = 6 * weights + frames * per_frame + (frames + imagined) * per_state
+    floats += 10 * getattr(args, "embedding_batch_size", 0) ** 2  # of an agent that has an embedding
+    per_step = 64 + pixels * (not args.replay_on_disk)
+    return {"replay": capacity * args.num_envs * per_step, "networks and libraries": 0.7e9 + 4 * floats}
 
 
 def require_wandb_account() -> None:
@@ -1014,7 +1030,7 @@ def restore(run: envs.Run, parts: dict[str, Any]) -> dict[str, Any]:
     return checkpoint
 
 
-def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Evaluator, agent: Agent) -> None:
+def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Evaluator, agent: ScImpAgent) -> None:
     parts: dict[str, Any] = {"schedule": schedule, "evaluator": evaluator, "agent": agent}
     record: dict[str, Any] = {"alarm_steps": [], "losses": {}}
 
@@ -1091,7 +1107,7 @@ def main(args: Args) -> None:
         if args.evaluate:
             if not run.has_begun:
                 raise envs.UserError("--evaluate needs a --run-dir that holds a checkpoint")
-            agent = Agent(args, action_size, 0, device)
+            agent = ScImpAgent(args, action_size, 0, device)
             restore(run, {"schedule": schedule, "agent": agent})
             with agent.evaluation_policy() as policy:
                 evaluation = evaluator.measure(policy, args.final_episodes)
@@ -1100,12 +1116,17 @@ def main(args: Args) -> None:
                 say(f"video: {run.save_video('evaluation', evaluation.video)}")
             return
 
-        require_memory(memory_needs(args, schedule.max_observations, action_size))
+        with torch.device(meta := torch.device("meta")):
+            weights = sum(p.numel() for p in ScImpAgent(args, action_size, 0, meta).parameters())
+        require_memory(memory_needs(args, schedule.max_observations, weights))
         if args.track:
             require_wandb_account()
         with run:
             say(f"{run.algo} on {args.env}, {args.setup}, {args.preset}, seed {args.seed}, {device}: {run.folder}")
-            train(args, run, schedule, evaluator, Agent(args, action_size, schedule.max_observations, device))
+            zeros = run.zeros_on_disk if args.replay_on_disk else np.zeros
+            train(
+                args, run, schedule, evaluator, ScImpAgent(args, action_size, schedule.max_observations, device, zeros)
+            )
     report(run)
 
 

@@ -63,7 +63,7 @@ class Args:
     stem_weight: Positive = 0.25  # domain-specific: a stem cell's priority, relative to a cell of the bar
     meta_step_size: list[Positive] = field(default_factory=lambda: [5e-4])  # ap: one or more, for Adam
     target_steps: Few = 10  # ap: planning updates in the bootstrapped target (ℓ)
-    priority_floor: Fraction = 0.0  # ap: share of the priority that stays uniform; the paper has none
+    logit_decay: Fraction = 0.0  # ap: AdamW's weight decay on η. The paper has none; 0.03 keeps long runs from decaying
 
 
 def check(args: Args) -> None:
@@ -71,6 +71,10 @@ def check(args: Args) -> None:
     args.step_size = args.step_size or [1.0 if args.agent == "q-learning" and args.env_epsilon <= 0.1 else 0.1]
     if not args.meta_step_size or (len(args.meta_step_size) > 1 and args.agent != "ap"):
         raise envs.UserError("--meta-step-size takes one value, or with --agent ap several")
+    if any(len(set(sizes)) < len(sizes) for sizes in (args.step_size, args.meta_step_size)):
+        raise envs.UserError("--step-size or --meta-step-size has the same value twice")
+    if max(args.meta_step_size) * args.logit_decay > 1:
+        raise envs.UserError("--meta-step-size times --logit-decay must be at most 1")
     if args.planning_steps == 0 and args.agent != "q-learning":
         raise envs.UserError(f"--planning-steps must be at least 1: --agent {args.agent} learns only by planning")
     if not 0 < args.discount < 1:
@@ -142,19 +146,14 @@ def learn(
     return values
 
 
-def priorities_of(logits: Tensor, floor: float) -> Tensor:
-    """d(·; η), [learner, cell]."""
-    return (1 - floor) * logits.softmax(-1) + floor / logits.shape[-1]
-
-
 def expected_update(values: Tensor, priorities: Tensor, changes: Tensor) -> Tensor:
     """Equation 2, and Algorithm 2's line 6. `changes` is α π(a|x) Δ(x, a), [learner, cell, action]."""
     return values + nn.functional.pad(priorities[..., None] * changes, (0, 0, 0, 2))
 
 
-def meta_loss(logits: Tensor, values: Tensor, changes: Tensor, target: Tensor, floor: float) -> Tensor:
+def meta_loss(logits: Tensor, values: Tensor, changes: Tensor, target: Tensor) -> Tensor:
     """Equation 3. Learners share nothing, so the gradient of their sum is each one's own."""
-    return (target.detach() - expected_update(values, priorities_of(logits, floor), changes)).square().sum()
+    return (target.detach() - expected_update(values, logits.softmax(-1), changes)).square().sum()
 
 
 def adam(moments: Tensor, gradient: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
@@ -202,9 +201,6 @@ class Learners(nn.Module):
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer)
 
-    def priorities(self) -> Tensor:
-        return priorities_of(self.logits, self.args.priority_floor if self.args.agent == "ap" else 0)
-
     def model(self, cells: Tensor, slips: Tensor) -> Outcomes:
         """m: the true maze as it is now, since the paper's agents have a perfect model. `cells` is [learner, n, 1]."""
         reached, paid = self.maze.move(cells, torch.arange(ACTIONS, device=cells.device), slips, self.episodes)
@@ -226,17 +222,17 @@ class Learners(nn.Module):
         if args.agent == "q-learning":
             self.values.copy_(learn(self.values, real, acting, self.step_size, args.discount, action))
         else:
-            priorities = self.priorities()
+            priorities = self.logits.softmax(-1)  # d(·; η)
             self.values.copy_(self.plan(self.values, priorities, planning))  # lines 5 to 8
 
         if args.agent == "ap":
             changes = self.changes(sweep_slips[self.stream])
             target = self.plan(expected_update(self.values, priorities, changes), priorities, bootstrap)  # Algorithm 3
             target = learn(target, real, acting, self.step_size, args.discount, action)  # θ̂
-            gradient = torch.func.grad(meta_loss)(self.logits, self.values, changes, target, args.priority_floor)
+            gradient = torch.func.grad(meta_loss)(self.logits, self.values, changes, target)
             direction, moments = adam(self.moments, gradient, self.steps)  # line 13
             self.moments.copy_(moments)
-            self.logits -= self.meta_step_size * direction
+            self.logits -= self.meta_step_size * direction.add(self.logits, alpha=args.logit_decay)
 
         reached = real.reached.gather(2, action)
         ended = reached >= self.maze.cells
@@ -248,9 +244,11 @@ class Learners(nn.Module):
         """Algorithm 2, lines 2 to 5: α π(a|x) Δ(x, a), from one model sample of every cell and action."""
         current, every_cell = self.values[:, :-2], torch.arange(self.maze.cells, device=slips.device)[:, None]
         _, reached, reward = self.model(every_cell, slips)
-        columns = (each.reshape(len(current), -1, 1) for each in (current, reached, reward))
-        errors = td_errors(self.values, *columns, self.args.discount).view_as(current)
-        return self.step_size * policy(current, self.args.policy_epsilon) * errors
+        column = len(current), -1, 1
+        errors = td_errors(
+            self.values, current.view(column), reached.view(column), reward.view(column), self.args.discount
+        )
+        return self.step_size * policy(current, self.args.policy_epsilon) * errors.view_as(current)
 
 
 def transitions_per_step(args: Args) -> list[int]:
@@ -390,7 +388,7 @@ def train(args: Args, run: envs.Run, maze: TMaze, device: torch.device) -> None:
             step += count
 
             if step in quarters:
-                history["priorities"].append(by_pair(learners.priorities()))
+                history["priorities"].append(by_pair(learners.logits.softmax(-1)))
             if step % args.log_every == 0 or step == args.total_steps:
                 totals = by_pair(learners.total_reward)
                 then, before = (history["steps"][-1], history["total_reward"][-1]) if history["steps"] else (0, 0)

@@ -51,7 +51,7 @@ class ReacherLoCA(LoCAVectorEnv):
         self.angles, self.velocities, self.torques = (self.physics.bind(name) for name in ("qpos", "qvel", "ctrl"))
         self.trapped = np.zeros(num_envs, bool)
         self.t1_angles = np.full(num_envs, T1_ANGLE)
-        self.renderer: Any = RENDERERS[renderer](model)
+        self.renderer = RENDERERS[renderer](model)
         self.renderer.place_targets(self.t1_angles)
 
     @property

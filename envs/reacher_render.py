@@ -126,4 +126,4 @@ def _working_backend() -> str:
     )
 
 
-RENDERERS = {"builtin": BuiltinRenderer, "mujoco": MujocoRenderer}
+RENDERERS: dict[str, type[BuiltinRenderer | MujocoRenderer]] = {"builtin": BuiltinRenderer, "mujoco": MujocoRenderer}

@@ -2,9 +2,12 @@
 
 import io
 import json
+import math
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 import zipfile
@@ -26,7 +29,7 @@ CONFIG, METRICS, SUMMARY, CHECKPOINT = "config.json", "metrics.jsonl", "summary.
 # Flags that say where and how to run, not what to compute. They may change when a run is resumed.
 LAUNCH_FLAGS = frozenset(
     "run_dir evaluate device threads compile track wandb_project_name wandb_entity capture_video "  # noqa: SIM905
-    "checkpoint_seconds".split()
+    "checkpoint_seconds replay_on_disk".split()
 )
 
 
@@ -175,6 +178,14 @@ class Run:
                 raise zipfile.BadZipFile(f"wrong checksum in {member}")
             file.seek(0)
             yield file
+
+    def zeros_on_disk(self, shape: tuple[int, ...], dtype: type) -> np.ndarray:
+        """An array in a scratch file of the folder. The file has no name, so it goes with the process."""
+        need, free = math.prod(shape) * np.dtype(dtype).itemsize / 1e9, shutil.disk_usage(self.folder).free / 1e9
+        if need > free:
+            raise UserError(f"the replay needs {need:.1f} GB of disk in {self.folder}, which has {free:.1f} GB free")
+        with tempfile.TemporaryFile(dir=self.folder) as file:
+            return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
 
     def save_video(self, name: str, frames: np.ndarray) -> Path:
         """An enlarged GIF at 25 frames a second."""

@@ -23,7 +23,7 @@ def start(args):
     torch.manual_seed(args.seed)
     task = envs.Task(args.env, args.setup, {"action_repeat": args.action_repeat})
     schedule = envs.Schedule(task, args.phase1_steps, args.phase2_steps, args.num_envs)
-    agent = dreamer.Agent(args, 2, schedule.max_observations, torch.device("cpu"))
+    agent = dreamer.ScImpAgent(args, 2, schedule.max_observations, torch.device("cpu"))
     agent.begin_episodes(schedule.reset(seed=args.seed)[0])
     return agent, schedule
 
@@ -44,7 +44,7 @@ def play(agent, schedule, until, pay=lambda rewards: rewards):
 def filled_replay(lengths, label_of, **changes):
     """Each row's reward is its episode's number."""
     args = smoke(num_envs=3, **changes)
-    replay = dreamer.Replay(args, sum(lengths), 2)
+    replay = dreamer.Replay(args, sum(lengths), 2, np.zeros)
     for episode, length in enumerate(lengths):
         for step in range(length):
             replay.add(0, 0, episode, first=step == 0)
@@ -78,7 +78,7 @@ def test_the_opening_share_comes_from_the_start_of_episodes():
 
 
 def test_a_row_holds_the_action_and_reward_that_led_to_its_frame():
-    agent = dreamer.Agent(smoke(num_envs=2), 2, 12, torch.device("cpu"))
+    agent = dreamer.ScImpAgent(smoke(num_envs=2), 2, 12, torch.device("cpu"))
     agent.begin_episodes(np.full((2, 64, 64, 3), 100, np.uint8))
     for step in range(11):  # episodes of 5 steps, whose frame and reward both show the last action
         actions = agent.act()
@@ -93,7 +93,7 @@ def test_a_row_holds_the_action_and_reward_that_led_to_its_frame():
 
 def test_a_state_depends_on_the_action_in_its_own_row_and_on_none_later():
     args = smoke()
-    model, actions = dreamer.WorldModel(args, 2), torch.zeros(4, 1, 2, requires_grad=True)
+    model, actions = dreamer.PartialWorldModel(args, 2), torch.zeros(4, 1, 2, requires_grad=True)
     states, _ = model.observe(torch.zeros(4, 1, args.channels, args.frame_size, args.frame_size), actions)
     (gradient,) = torch.autograd.grad(states[1, 0, 0], actions)
     assert gradient.flatten(1).any(1).tolist() == [True, True, False, False]

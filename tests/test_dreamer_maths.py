@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -29,21 +30,22 @@ def test_a_lambda_return_is_the_weighted_mean_of_n_step_returns(horizon, discoun
 
 
 def test_kl_by_hand_with_its_gradient_balanced_and_free_nats():
-    posterior = tensor([[[0.5, 0.5]]]).log().requires_grad_()
-    prior = tensor([[[0.25, 0.75]]]).log().requires_grad_()
-    loss = dreamer.kl_loss(posterior, prior, balance=0.8, free_nats=0)
+    posterior = tensor([[0.5, 0.5]]).log().requires_grad_()
+    prior = tensor([[0.25, 0.75]]).log().requires_grad_()
+    loss = dreamer.kl_loss(posterior, prior, dreamer.Args(classes=2, free_nats=0))
     to_posterior, to_prior = torch.autograd.grad(loss, [posterior, prior])
     assert loss.item() == pytest.approx(0.5 * math.log(2) + 0.5 * math.log(2 / 3))
     assert to_prior.flatten().tolist() == pytest.approx([0.8 * -0.25, 0.8 * 0.25])  # p − q
-    assert to_posterior[0, 0, 0].item() == pytest.approx(0.2 * 0.25 * math.log(3))  # q (log q/p − KL)
-    free = dreamer.kl_loss(posterior, prior, balance=0.8, free_nats=1)
+    assert to_posterior[0, 0].item() == pytest.approx(0.2 * 0.25 * math.log(3))  # q (log q/p − KL)
+    free = dreamer.kl_loss(posterior, prior, dreamer.Args(classes=2, free_nats=1))
     assert free.item() == 1 and not any(g.any() for g in torch.autograd.grad(free, [posterior, prior]))
 
 
 def test_kl_sums_over_latents_and_averages_over_steps():
     posterior, prior = torch.randn(2, 5, 3, 4, 6)
     expected = stats.entropy(posterior.softmax(-1), prior.softmax(-1), axis=-1).sum(-1).mean()
-    assert dreamer.kl_loss(posterior, prior, 0.8, 0).item() == pytest.approx(expected, rel=1e-5)
+    loss = dreamer.kl_loss(posterior.flatten(2), prior.flatten(2), dreamer.Args(classes=6, free_nats=0))
+    assert loss.item() == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_head_learns_only_from_its_own_steps():
@@ -91,7 +93,7 @@ def test_latents_are_one_hot_samples_with_the_gradient_of_their_probabilities():
 
 
 def test_imagined_reward_is_the_heads_weighed_by_the_gate():
-    model = dreamer.WorldModel(dreamer.Args(**SMOKE), 2).requires_grad_(False)
+    model = dreamer.PartialWorldModel(dreamer.Args(**SMOKE), 2).requires_grad_(False)
     outputs = [*zip(model.reward_heads, [0.0, 2, 4, 100], strict=False), (model.gate, tensor([5, 2, 1, 9, 9, 9]).log())]
     for network, bias in outputs:
         network[-1].weight.zero_()
@@ -99,18 +101,11 @@ def test_imagined_reward_is_the_heads_weighed_by_the_gate():
     assert model.reward(torch.randn(model.state_size), 3).item() == pytest.approx((2 * 2 + 4) / 8)
 
 
-class PaysItsLastAction:
-    """A world whose state is the last action, and whose reward is that action's first number."""
-
-    @property
-    def rssm(self):
-        return self
+class ShowsItsLastAction:
+    """A world whose state is the last action."""
 
     def imagine(self, state, action):
         return action
-
-    def reward(self, states, count):
-        return states[..., 0]
 
 
 @pytest.mark.parametrize("estimator", ["dynamics", "reinforce"])
@@ -120,7 +115,9 @@ def test_each_actor_gradient_is_the_slope_of_the_expected_reward(estimator):
     output = behaviour.actor[-1]
     output.weight.data.zero_()
     output.bias.data.zero_()
-    losses = dreamer.behaviour_losses(PaysItsLastAction(), behaviour, torch.zeros(50_000, 2), 1, args)
+    losses = dreamer.behaviour_losses(
+        ShowsItsLastAction(), lambda states: states[..., 0], behaviour, torch.zeros(50_000, 2), args
+    )
 
     def expected_reward(mode):
         return stats.truncnorm((-1 - mode) / 1.1, (1 - mode) / 1.1, mode, 1.1).mean()
@@ -136,14 +133,16 @@ def test_each_actor_gradient_is_the_slope_of_the_expected_reward(estimator):
 @pytest.mark.parametrize("estimator", ["dynamics", "reinforce"])
 def test_compiled_losses_have_no_graph_break_agree_with_eager_and_draw_fresh_noise(estimator):
     args = dreamer.Args(**SMOKE | {"actor_gradient": estimator, "horizon": 2})
-    model = dreamer.WorldModel(args, 2)
+    model = dreamer.PartialWorldModel(args, 2)
     behaviour = dreamer.Behaviour(args, model.state_size, 2)
     frames = torch.randn(2, 3, args.channels, args.frame_size, args.frame_size)
     batch = dreamer.Batch(frames, torch.rand(2, 3, 2), torch.rand(2, 3), torch.randint(-1, 3, (2, 3)))
 
     def both():
-        loss, states, _ = dreamer.world_model_loss(model, batch, 3, False, args)
-        return loss + sum(dreamer.behaviour_losses(model, behaviour, states[0], 3, args).values())
+        loss, states, _ = dreamer.partial_model_loss(model, batch, 3, False, args)
+        return loss + sum(
+            dreamer.behaviour_losses(model.rssm, partial(model.reward, count=3), behaviour, states[0], args).values()
+        )
 
     compiled, results = torch.compile(both, backend="aot_eager", fullgraph=True), []
     for function in (both, compiled):

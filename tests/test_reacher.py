@@ -15,8 +15,8 @@ from scipy import stats
 
 import envs
 from envs import reacher_render
-from envs.reacher import ReacherLoCA
-from envs.reacher_scene import TARGETS, WRIST_LIMIT, fingertip, in_zone
+from envs.reacher import RandomReacherLoCA, ReacherLoCA
+from envs.reacher_scene import T1_ANGLE, TARGETS, WRIST_LIMIT, fingertip, in_zone
 
 
 def pose(point, elbow=1):
@@ -33,9 +33,10 @@ def placed(states, **options):
 
 @pytest.mark.parametrize("setup", ["loca", "loca1", "loca2"])
 @pytest.mark.parametrize("phase", [1, 2])
-def test_gymnasium_checker(setup, phase):
+@pytest.mark.parametrize("name", ["ReacherLoCA-v0", "RandomReacherLoCA-v0"])
+def test_gymnasium_checker(name, setup, phase):
     with warnings.catch_warnings(action="error"):
-        check_env(gym.make("ReacherLoCA-v0", setup=setup, phase=phase).unwrapped)
+        check_env(gym.make(name, setup=setup, phase=phase).unwrapped)
 
 
 def test_single_environment_takes_and_shows_a_state():
@@ -160,6 +161,39 @@ def test_bad_actions_are_refused(actions):
         placed(pose(TARGETS)).step(actions)
 
 
+@given(st.floats(-np.pi, np.pi), st.sampled_from([1, 2]))
+def test_random_reacher_is_reacher_turned(t1_angle, phase):
+    fixed, turned = ReacherLoCA(8, phase=phase, action_repeat=5), RandomReacherLoCA(8, phase=phase, action_repeat=5)
+    fixed.reset(seed=0)
+    turn = np.array([t1_angle - T1_ANGLE, 0, 0, 0])
+    turned.reset(options={"state": np.column_stack([fixed.state + turn, np.full(8, t1_angle)])})
+    for actions in np.random.default_rng(0).uniform(-1, 1, (20, 8, 2)):
+        np.testing.assert_array_equal(turned.advance(actions)[0], fixed.advance(actions)[0])
+    np.testing.assert_allclose(turned.state[:, :4], fixed.state + turn, atol=1e-6)
+
+
+def test_random_reachers_targets_move_each_episode_and_show_red_and_green():
+    env = RandomReacherLoCA(500, phase=2, action_repeat=1000 // 8)
+    frames, _ = env.reset(seed=0)
+    angles = env.state[:, 4]
+    t1 = 0.15 * np.exp(1j * angles)
+    assert stats.kstest(angles, stats.uniform(-np.pi, 2 * np.pi).cdf).pvalue > 0.01
+    assert np.abs(fingertip(env.angles) - t1).max() <= 0.1
+    for centre, channel in [(t1, 0), (-t1, 1)]:
+        pixel = 32 + 32j + env.renderer.pixels_per_metre * centre.conj()
+        assert (frames[range(500), pixel.imag.astype(int), pixel.real.astype(int)].argmax(1) == channel).all()
+    for _ in range(9):
+        np.testing.assert_array_equal(env.state[:, 4], angles)
+        env.advance(np.zeros((500, 2)))
+    assert (env.state[:, 4] != angles).all()
+
+
+def test_random_reachers_optimum_is_near_the_ceiling():
+    env = RandomReacherLoCA(100, evaluation=True)
+    env.reset(seed=0)
+    assert 0.98 < env.optimal_returns().mean() / 4000 <= 1
+
+
 def python(code, **variables):
     return subprocess.run([sys.executable, "-c", code], env=environment(**variables), capture_output=True, text=True)
 
@@ -169,11 +203,12 @@ def test_targets_hide_the_arm():
     np.testing.assert_array_equal(covered[18:24, 40:46], bare[18:24, 40:46])
 
 
-def test_the_builtin_renderer_matches_mujocos_and_both_leave_stderr_clean(tmp_path):
+@pytest.mark.parametrize("name", ["ReacherLoCA", "RandomReacherLoCA"])
+def test_the_builtin_renderer_matches_mujocos_and_both_leave_stderr_clean(name, tmp_path):
     process = python(f"""
 import numpy as np
-from envs.reacher import ReacherLoCA
-pair = [ReacherLoCA(40, renderer=name) for name in ("builtin", "mujoco")]
+from envs.reacher import {name}
+pair = [{name}(40, renderer=name) for name in ("builtin", "mujoco")]
 np.save({str(tmp_path / "frames.npy")!r}, [env.reset(seed=0)[0] for env in pair])
 for env in pair: env.close()
 """)
@@ -183,7 +218,7 @@ for env in pair: env.close()
     builtin, reference = np.load(tmp_path / "frames.npy").astype(float)
     assert np.abs(builtin - reference).mean() < 4
     for ours, theirs in zip(*(frames - np.median(frames, 0) for frames in (builtin, reference)), strict=True):
-        assert np.corrcoef(ours.ravel(), theirs.ravel())[0, 1] > 0.93  # the arm alone
+        assert np.corrcoef(ours.ravel(), theirs.ravel())[0, 1] > 0.93  # what moves, alone
 
 
 def test_without_opengl_the_default_works_and_mujoco_names_a_package():

@@ -1,18 +1,32 @@
-"""The Dyna-Q scripts' own part in a run. What they share with Dreamer through envs/ is in test_runs.py."""
+"""Each LoCA script's own part in a run. What they share through envs/ is in test_runs.py."""
 
 import os
+import shutil
 import signal
 import subprocess
+from itertools import product
+from types import SimpleNamespace
 
 import pytest
 from conftest import assert_same_run, command, environment
 
-from algos import dyna_q_lofo, dyna_q_pm_scimp, dyna_q_pm_simimp, dyna_q_reg
+from algos import (
+    dreamer_lofo,
+    dreamer_reg,
+    dyna_q_lofo,
+    dyna_q_pm_scimp,
+    dyna_q_pm_simimp,
+    dyna_q_reg,
+    planet_lofo,
+    planet_pm_scimp,
+    planet_reg,
+)
 from envs.errors import short_errors
 from envs.flags import parse
 from envs.run import Run, read_summary
 
 CAR, ROOM = "mountaincar-loca", "minigrid-loca"
+ARM, RANDOM_ARM = "reacher-loca", "random-reacher-loca"
 
 
 def main(script, *words):
@@ -20,9 +34,14 @@ def main(script, *words):
         script.main(parse(script.Args, script.PRESETS, ["--preset", "smoke", *map(str, words)]))
 
 
-@pytest.mark.parametrize("env", [CAR, ROOM])
 @pytest.mark.parametrize(
-    "script", [dyna_q_reg, dyna_q_lofo, dyna_q_pm_simimp, dyna_q_pm_scimp], ids=lambda s: s.__name__
+    ("script", "env"),
+    [
+        *product([dyna_q_reg, dyna_q_lofo, dyna_q_pm_simimp, dyna_q_pm_scimp], [CAR, ROOM]),
+        *product([dreamer_lofo, planet_reg, planet_pm_scimp], [ARM]),
+        *product([dreamer_reg, planet_lofo], [RANDOM_ARM]),
+    ],
+    ids=lambda each: getattr(each, "__name__", each),
 )
 def test_a_run_stopped_at_every_evaluation_equals_the_unbroken_one(script, env, tmp_path, monkeypatch, capsys):
     flags = "--env", env, "--setup", "loca2", "--capture-video"
@@ -32,6 +51,7 @@ def test_a_run_stopped_at_every_evaluation_equals_the_unbroken_one(script, env, 
     assert ("alarm_steps" in summary) == ("_pm_" in script.__name__)
 
     log, stops = Run.log, 0
+    flags += ("--replay-on-disk",) * (env == RANDOM_ARM)  # which must change nothing
     monkeypatch.setattr(Run, "log", lambda *row: os.kill(os.getpid(), signal.SIGTERM) or log(*row))
     while not read_summary(tmp_path / "broken"):
         try:
@@ -82,3 +102,15 @@ def test_an_embedding_batch_that_cannot_fit_is_refused_at_once(script, tmp_path)
 def test_presets_follow_the_environment():
     args = parse(dyna_q_lofo.Args, dyna_q_lofo.PRESETS, ["--env", ROOM, "--preset", "paper"])
     assert (args.convolutions, args.num_envs, args.phase2_steps, args.local_radius) == (True, 1, 1_500_000, 0.001)
+
+
+def test_a_replay_that_the_disk_cannot_hold_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    with pytest.raises(SystemExit, match="GB of disk"):
+        main(planet_reg, "--run-dir", tmp_path, "--replay-on-disk")
+
+
+def test_random_reachers_paper_replay_is_on_disk_and_not_counted_as_memory():
+    args = parse(dreamer_reg.Args, dreamer_reg.PRESETS, ["--env", RANDOM_ARM, "--preset", "paper"])
+    assert (args.phase1_steps, args.phase2_steps) == (1_500_000, 3_500_000)
+    assert dreamer_reg.memory_needs(args, 2_500_000, 0)["replay"] < 0.5e9

@@ -1,0 +1,810 @@
+"""Regular Dreamer (REG), from pixels, on the LoCA benchmark: one replay of every step, and one reward head.
+
+DreamerV2 (Hafner et al., 2021) learns a recurrent world model from replayed sequences, and an actor and a critic from
+that model's imagination.
+
+This is the baseline of Alver et al., "Partial Models for Building Adaptive Model-Based Reinforcement Learning Agents",
+section 7. After a local change, the old rewards in its replay contradict the new ones.
+
+    python algos/dreamer_reg.py --env reacher-loca
+
+docs/dreamer.md lists the departures from the paper.
+"""
+
+import copy
+import math
+from array import array
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor, nn
+
+import envs
+from envs.console import Progress, report, require_memory, say
+from envs.errors import short_errors
+from envs.flags import Count, Few, Fraction, Natural, NonNegative, Parallel, Positive, Size, parse
+from envs.run import CHECKPOINT
+
+
+@dataclass
+class Args:
+    """Regular Dreamer. Put --preset before --help to see that preset's values."""
+
+    env: Literal["reacher-loca", "random-reacher-loca"] = "reacher-loca"  # the environment
+    setup: Literal["loca", "loca1", "loca2"] = "loca"  # loca1 adds reward noise, loca2 also a slippery zone
+    preset: Literal["quick", "paper", "smoke"] = "quick"  # any other flag beats the preset
+    seed: Natural = 1  # seed of the agent, the environment and evaluation
+    phase1_steps: Count = 832_000  # steps before the reward changes, summed over environments, before action repeat
+    phase2_steps: Natural = 96_000  # steps after it; 0 for a run with no change
+    run_dir: Path | None = None  # by default a new folder in runs/; a run already there is resumed or reported
+    evaluate: bool = False  # score the checkpoint in --run-dir instead of training
+    device: str = "auto"  # auto, cpu, cuda or cuda:N
+    threads: Few = 1  # CPU threads, 0 for all; small networks gain little from a second
+    compile: bool = False  # use torch.compile, with CUDA graphs on a GPU
+    track: bool = False  # log to wandb; set WANDB_MODE=offline to do so without an account
+    wandb_project_name: str = "adaptive-mbrl"  # the wandb project
+    wandb_entity: str | None = None  # the wandb user or team
+    capture_video: bool = False  # save an evaluation episode from the end of each phase
+    checkpoint_seconds: NonNegative = 60.0  # time between checkpoints
+    replay_on_disk: bool = False  # keep the replay's frames in a scratch file in the run's folder, not in memory
+    eval_every: Count = 8_000  # steps between evaluations
+    eval_episodes: Parallel = 32  # episodes in each of those evaluations
+    final_episodes: Parallel = 200  # episodes in the evaluation that gives a phase its score
+
+    # Acting
+    renderer: Literal["builtin", "mujoco"] = "builtin"  # mujoco needs OpenGL
+    num_envs: Parallel = 16  # parallel environments
+    action_repeat: Count = 4  # environment steps per action
+    random_steps: Count = 768_000  # steps of the random policy at the start
+    hold_probability: Fraction = 0.6  # chance that the random policy keeps its last action
+    action_noise: NonNegative = 0.3  # standard deviation of the noise added to the actor's training actions
+
+    # World model
+    frame_size: Literal[16, 32, 64] = 32  # frames are averaged down to this side
+    channels: Literal[1, 3] = 1  # 1 turns them grey
+    subtract_mean_frame: bool = True  # centre frames on the mean of the random steps, rather than on grey
+    pixel_scale: Positive = 64.0  # what centred pixels are divided by
+    cnn_depth: Few = 0  # channels of the encoder's first convolution; 0 for none
+    coder_layers: Few = 2  # dense layers in the encoder and in the decoder
+    coder_width: Size = 192  # units in each of those layers
+    recurrent_size: Size = 96  # size of the deterministic state (h) and of the layers round it
+    latents: Size = 12  # categorical variables in the stochastic state (z)
+    classes: Size = 16  # classes of each variable
+    layers: Few = 2  # hidden layers of ‹the gate,
+    width: Size = 96  # units in each of those layers
+    head_layers: Few = 2  # hidden layers of the reward head; as large as PM-ScImp's gate
+    head_width: Size = 96  # units in each of those layers
+    layer_norm: bool = True  # dense layers use LayerNorm and SiLU, not ELU
+    pixel_weight: NonNegative = 8.0  # weight of the frames' negative log-likelihood
+    reward_weight: NonNegative = 10.0  # weight of the rewards'
+    kl_balance: Fraction = 0.8  # the prior's share of the KL gradient (α)
+    free_nats: NonNegative = 1.0  # KL that costs nothing
+
+    # Actor and critic
+    imagination_starts: Count = 256  # states of a batch to imagine from, at most
+    horizon: Size = 6  # imagined steps (H)
+    discount: Fraction = 0.95  # discount per action (γ)
+    return_lambda: Fraction = 0.95  # λ of the imagined returns
+    reward_scale: Positive = 0.05  # factor on imagined rewards
+    actor_gradient: Literal["dynamics", "reinforce"] = "reinforce"  # which of DreamerV2's two estimators
+    entropy_weight: NonNegative = 2e-2  # weight of the actor's entropy bonus (η)
+    target_every: Count = 20  # updates between copies of the critic to its target
+
+    # Optimisation
+    batch_size: Size = 26  # sequences in a batch
+    sequence_length: Count = 10  # frames in a sequence
+    opening_share: Fraction = 0.5  # share taken from the opening of an episode, where states vary most
+    opening_length: Count = 25  # frames that count as the opening
+    pretrain_updates: Natural = 6500  # updates straight after the first random steps
+    model_only_updates: Natural = 6500  # how many of the first updates leave out the actor and the critic
+    train_every: Count = 64  # steps per update from then on
+    model_lr: Positive = 1.5e-3  # learning rate of the world model
+    actor_lr: Positive = 1e-3  # learning rate of the actor
+    critic_lr: Positive = 1e-3  # learning rate of the critic
+    adam_epsilon: Positive = 1e-5  # Adam's ε
+    weight_decay: Fraction = 1e-6  # share of each weight removed per update
+    max_grad_norm: Positive = 100.0  # gradients are clipped to this norm
+
+
+# fmt: off
+PRESETS: dict[str, dict[str, Any]] = {
+    "quick": {},
+    "quick random-reacher-loca": dict(
+        channels=3,
+    ),
+    "paper": dict(  # Table 10, and the LoCA authors' DreamerV2
+        phase1_steps=1_000_000, phase2_steps=1_000_000, eval_every=10_000, eval_episodes=8, final_episodes=100,
+        threads=0, renderer="mujoco", num_envs=1, action_repeat=2, random_steps=25_000,
+        hold_probability=0.0, action_noise=0.0,
+        frame_size=64, channels=3, subtract_mean_frame=False, pixel_scale=255.0, cnn_depth=48, coder_layers=0,
+        recurrent_size=200, latents=32, classes=32, layers=4, width=400, head_layers=4, head_width=400,
+        layer_norm=False, pixel_weight=1.0, reward_weight=1.0,
+        imagination_starts=800, horizon=15, discount=0.99, reward_scale=1.0, actor_gradient="dynamics",
+        entropy_weight=1e-4, target_every=100,
+        batch_size=16, sequence_length=50, opening_share=0.0, pretrain_updates=100, model_only_updates=0,
+        train_every=10, model_lr=3e-4, actor_lr=8e-5, critic_lr=8e-5,
+    ),
+    "paper random-reacher-loca": dict(phase1_steps=1_500_000, phase2_steps=3_500_000, replay_on_disk=True),  # Table 12
+    "smoke": dict(
+        phase1_steps=32_000, phase2_steps=8_000, eval_every=4_000, eval_episodes=2, final_episodes=4,
+        action_repeat=10, random_steps=28_000, hold_probability=0.6,
+        frame_size=16, coder_width=32, recurrent_size=16, latents=4, classes=4, width=16, head_width=8,
+        imagination_starts=16, horizon=3, batch_size=6, sequence_length=4,
+        pretrain_updates=10, model_only_updates=5, train_every=320,
+    ),
+    "smoke random-reacher-loca": dict(channels=3),
+}
+# fmt: on
+
+
+def check(args: Args) -> None:
+    """Refuse flags that make sense alone but not together."""
+    if args.phase1_steps <= args.random_steps:
+        raise envs.UserError(f"--phase1-steps must exceed --random-steps ({args.random_steps}), or nothing is learned")
+    if args.cnn_depth and args.frame_size != 64:
+        raise envs.UserError("--cnn-depth needs --frame-size 64")
+    if not 2 <= args.sequence_length <= min(1000, args.random_steps // args.num_envs) // args.action_repeat:
+        raise envs.UserError("--sequence-length must be 2 or more, and fit in an episode and in --random-steps")
+    if args.model_only_updates > args.pretrain_updates:
+        raise envs.UserError(f"--model-only-updates must be at most --pretrain-updates ({args.pretrain_updates})")
+
+
+# ---------------------------------------------------------------------------------------------------------- Networks
+
+
+def mlp(inputs: int, widths: list[int], layer_norm: bool, outputs: int = 0) -> nn.Sequential:
+    """Hidden layers of the given widths, then a linear layer if `outputs` asks for one."""
+    layers = nn.Sequential()
+    for before, after in pairwise([inputs, *widths]):
+        layers.extend([nn.Linear(before, after), *([nn.LayerNorm(after), nn.SiLU()] if layer_norm else [nn.ELU()])])
+    return layers.append(nn.Linear([inputs, *widths][-1], outputs)) if outputs else layers
+
+
+def frame_encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -> tuple[nn.Sequential, int]:
+    """Four convolutions, unless `depth` is 0, then an MLP. Also returns the size of its output."""
+    layers = nn.Sequential()
+    for before, after in pairwise([args.channels, depth, 2 * depth, 4 * depth, 8 * depth] if depth else []):
+        layers.extend([nn.Conv2d(before, after, 4, 2), nn.ELU()])  # 64 → 31 → 14 → 6 → 2 pixels
+    flat = 32 * depth or args.channels * args.frame_size**2
+    layers.extend([nn.Flatten(), mlp(flat, widths, args.layer_norm, outputs)])
+    return layers, outputs or [flat, *widths][-1]
+
+
+def frame_decoder(args: Args, inputs: int) -> nn.Sequential:
+    depth, widths = args.cnn_depth, [args.coder_width] * args.coder_layers
+    shape = (32 * depth, 1, 1) if depth else (args.channels, args.frame_size, args.frame_size)
+    layers = nn.Sequential(mlp(inputs, widths, args.layer_norm, math.prod(shape)), nn.Unflatten(1, shape))
+    if depth:  # 1 → 5 → 13 → 30 → 64 pixels
+        layers.extend([nn.ConvTranspose2d(32 * depth, 4 * depth, 5, 2), nn.ELU()])
+        layers.extend([nn.ConvTranspose2d(4 * depth, 2 * depth, 5, 2), nn.ELU()])
+        layers.extend(
+            [nn.ConvTranspose2d(2 * depth, depth, 6, 2), nn.ELU(), nn.ConvTranspose2d(depth, args.channels, 6, 2)]
+        )
+    return layers
+
+
+class Pixels(nn.Module):
+    """Turns the environment's frames into the replay's bytes, and those into the networks' input."""
+
+    centre: Tensor
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.size, self.scale = args.frame_size, args.pixel_scale
+        self.register_buffer("centre", torch.full((args.channels, self.size, self.size), 127.5))
+
+    def shrink(self, frames: np.ndarray) -> np.ndarray:
+        """[env, 64, 64, 3] → [env, channel, size, size]"""
+        side, mode = frames.shape[1], "L" if len(self.centre) == 1 else "RGB"
+        column = np.asarray(Image.fromarray(frames.reshape(-1, side, 3)).convert(mode).reduce(side // self.size))
+        return column.reshape(len(frames), self.size, self.size, -1).transpose(0, 3, 1, 2).copy()
+
+    def forward(self, frames: np.ndarray) -> Tensor:
+        return torch.from_numpy(frames).to(self.centre.device).float().sub_(self.centre).div_(self.scale)
+
+
+class RSSM(nn.Module):
+    """The recurrent state-space model. A state is the GRU's memory h followed by the one-hot latents z."""
+
+    def __init__(self, args: Args, action_size: int, embedded_size: int) -> None:
+        super().__init__()
+        hidden, stochastic = args.recurrent_size, args.latents * args.classes
+        self.sizes, self.classes = [hidden, stochastic], args.classes
+        self.inputs = mlp(stochastic + action_size, [hidden], args.layer_norm)
+        self.gates = nn.Sequential(nn.Linear(2 * hidden, 3 * hidden), nn.LayerNorm(3 * hidden))
+        self.prior = mlp(hidden, [hidden], args.layer_norm, stochastic)
+        self.posterior = mlp(hidden + embedded_size, [hidden], args.layer_norm, stochastic)
+
+    def remember(self, state: Tensor, action: Tensor) -> Tensor:
+        """The next h: a GRU with layer normalisation, biased towards keeping its memory."""
+        memory, latent = state.split(self.sizes, -1)
+        inputs = self.inputs(torch.cat([latent, action], -1))
+        reset, candidate, update = self.gates(torch.cat([inputs, memory], -1)).chunk(3, -1)
+        return memory.lerp(torch.tanh(reset.sigmoid() * candidate), (update - 1).sigmoid())
+
+    def sample(self, logits: Tensor) -> Tensor:
+        """One-hot samples whose gradient is that of their probabilities (straight-through)."""
+        probabilities = logits.unflatten(-1, (-1, self.classes)).softmax(-1)
+        fixed = probabilities.detach()
+        passed = fixed.cumsum(-1)[..., :-1] < torch.rand_like(fixed[..., :1])  # the inverse of the distribution
+        one_hot = torch.zeros_like(fixed).scatter_(-1, passed.sum(-1, keepdim=True), 1.0)
+        return (probabilities + (one_hot - fixed)).flatten(-2)
+
+    def observe(self, state: Tensor, action: Tensor, embedded: Tensor) -> tuple[Tensor, Tensor]:
+        """The next state given the frame that followed the action, and the posterior's logits."""
+        memory = self.remember(state, action)
+        logits = self.posterior(torch.cat([memory, embedded], -1))
+        return torch.cat([memory, self.sample(logits)], -1), logits
+
+    def imagine(self, state: Tensor, action: Tensor) -> Tensor:
+        """The next state without a frame."""
+        memory = self.remember(state, action)
+        return torch.cat([memory, self.sample(self.prior(memory))], -1)
+
+
+class WorldModel(nn.Module):
+    def __init__(self, args: Args, action_size: int) -> None:
+        super().__init__()
+        self.encoder, embedded_size = frame_encoder(args, args.cnn_depth, [args.coder_width] * args.coder_layers)
+        self.rssm = RSSM(args, action_size, embedded_size)
+        self.state_size = size = sum(self.rssm.sizes)
+        self.decoder = frame_decoder(args, size)
+        self.reward_head = mlp(size, [args.head_width] * args.head_layers, args.layer_norm, 1)
+
+    def observe(self, frames: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """Filter sequences from an empty state. Returns the states and the posterior's outputs, [time, batch, ...]."""
+        embedded = self.encoder(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
+        state, states, outputs = embedded.new_zeros(frames.shape[1], self.state_size), [], []
+        for action, seen in zip(actions, embedded, strict=True):
+            state, posterior = self.rssm.observe(state, action, seen)
+            states.append(state)
+            outputs.append(posterior)
+        return torch.stack(states), torch.stack(outputs)
+
+    def reward(self, states: Tensor) -> Tensor:
+        return self.reward_head(states)[..., 0]
+
+
+class TruncatedNormal:
+    """A normal distribution cut to the action range [-1, 1], made from the actor's output."""
+
+    def __init__(self, output: Tensor) -> None:
+        mean, std = output.chunk(2, -1)
+        self.mode, self.std = mean.tanh(), 2 * (std / 2).sigmoid() + 0.1
+        self.low, self.high = (-1 - self.mode) / self.std, (1 - self.mode) / self.std
+        self.below = torch.special.ndtr(self.low)
+        self.mass = torch.special.ndtr(self.high) - self.below
+
+    def sample(self) -> Tensor:
+        """Differentiable in the mode and the deviation."""
+        quantile = self.below + self.mass * torch.rand_like(self.mass)
+        return (self.mode + self.std * torch.special.ndtri(quantile.clamp(1e-6, 1 - 1e-6))).clamp(-1, 1)
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        scale = math.sqrt(2 * math.pi) * self.std * self.mass
+        return -(((actions - self.mode) / self.std).square() / 2 + scale.log()).sum(-1)
+
+    def entropy(self) -> Tensor:
+        low, high = (bound * (-bound.square() / 2).exp() / math.sqrt(2 * math.pi) for bound in (self.low, self.high))
+        return ((math.sqrt(2 * math.pi * math.e) * self.std * self.mass).log() + (low - high) / (2 * self.mass)).sum(-1)
+
+
+class Behaviour(nn.Module):
+    def __init__(self, args: Args, state_size: int, action_size: int) -> None:
+        super().__init__()
+        self.actor = mlp(state_size, [args.width] * args.layers, args.layer_norm, 2 * action_size)
+        self.critic = mlp(state_size, [args.width] * args.layers, args.layer_norm, 1)
+        self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
+
+
+# ------------------------------------------------------------------------------------------------------------ Replay
+
+UNFILED = -1  # the label of a step whose frame is learned from, but whose reward is not
+
+
+class Batch(NamedTuple):
+    frames: Tensor  # [time, batch, channel, size, size]
+    actions: Tensor  # [time, batch, action]
+    rewards: Tensor  # [time, batch]
+    labels: Tensor  # [time, batch]
+
+
+class Replay:
+    """Every step of the run, stored once, and for each label the list of the steps that have it.
+
+    Arrays are [row, env]. A row holds a frame, the action that *led to* it and the reward earned *on reaching* it. An
+    episode's first row has neither. Reacher's episodes all end together, so they share their first rows.
+    """
+
+    def __init__(self, args: Args, capacity: int, action_size: int, zeros: Callable) -> None:
+        self.args, shape = args, (capacity, args.num_envs)
+        self.frames = zeros((*shape, args.channels, args.frame_size, args.frame_size), np.uint8)
+        self.actions = np.zeros((*shape, action_size), np.float32)
+        self.rewards = np.zeros(shape, np.float32)
+        self.labels = np.full(shape, UNFILED, np.int8)
+        self.size = 0
+        self.first_rows: list[int] = []
+        self.saved_sizes = [0]  # where the files of saved rows begin and end
+        self.forget_lists()
+
+    def add(self, frames: np.ndarray, actions: np.ndarray, rewards: np.ndarray, first: bool) -> None:
+        if first:
+            self.first_rows.append(self.size)
+        self.frames[self.size], self.actions[self.size], self.rewards[self.size] = frames, actions, rewards
+        self.size += 1
+
+    def forget_lists(self) -> None:
+        """Call after changing the labels of past rows: the lists are then made again from the labels."""
+        self.lists: dict[int, array] = {}  # label: row × num_envs + env, for each of its steps
+        self.listed_rows = 0
+
+    def extend_lists(self) -> None:
+        for first, end in pairwise([*self.first_rows, self.size]):
+            if end > self.listed_rows and end - first >= self.args.sequence_length:  # else too short, at least yet
+                start = max(first, self.listed_rows)
+                labels = self.labels[start:end].ravel()
+                for label in set(labels.tolist()) - {UNFILED}:
+                    steps = start * self.args.num_envs + np.flatnonzero(labels == label)
+                    self.lists.setdefault(label, array("q")).extend(steps.tolist())
+                self.listed_rows = end
+
+    def sample(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Rows, [time, batch], and environments, [batch], of sequences that are each built round one step."""
+        self.extend_lists()
+        if not self.lists:
+            raise envs.UserError("no filed step lies in an episode as long as --sequence-length: raise --random-steps")
+        num_envs, length = self.args.num_envs, self.args.sequence_length
+        bounds = np.array([*self.first_rows, self.size])  # of the episodes
+
+        openings = round(self.args.opening_share * count)
+        long_enough = rng.choice(np.flatnonzero(np.diff(bounds) >= length), openings)
+        first, end = bounds[long_enough] * num_envs, bounds[long_enough + 1] * num_envs
+        steps = rng.integers(first, np.minimum(end, first + self.args.opening_length * num_envs)).tolist()
+        for label in np.resize(rng.permutation(sorted(self.lists)), count - openings):  # each list in turn
+            steps.append(self.lists[label][rng.integers(len(self.lists[label]))])
+
+        row, env = np.divmod(steps, num_envs)
+        episode = np.searchsorted(bounds, row, "right") - 1
+        start = np.clip(row - rng.integers(length, size=count), bounds[episode], bounds[episode + 1] - length)
+        return start + np.arange(length)[:, None], env
+
+    def save(self, run: envs.Run) -> dict[str, Any]:
+        """Rows never change, so each is written once. Returns the rest, for the checkpoint."""
+        if self.size > (start := self.saved_sizes[-1]):
+            with run.replacing(f"replay/{start:09}.npz") as file:
+                new = slice(start, self.size)
+                np.savez_compressed(file, frames=self.frames[new], actions=self.actions[new], rewards=self.rewards[new])
+            self.saved_sizes.append(self.size)
+        labels = torch.tensor(self.labels[: self.size])
+        return {"labels": labels, "first_rows": self.first_rows, "saved_sizes": self.saved_sizes}
+
+    def load(self, run: envs.Run, saved: dict[str, Any]) -> None:
+        self.first_rows, self.saved_sizes, self.size = saved["first_rows"], saved["saved_sizes"], len(saved["labels"])
+        self.labels[: self.size] = saved["labels"].numpy()
+        for start, end in pairwise(self.saved_sizes):
+            with run.archive(f"replay/{start:09}.npz") as file:
+                for name, rows in np.load(file).items():
+                    getattr(self, name)[start:end] = rows
+
+
+# ------------------------------------------------------------------------------------------------------------ Losses
+
+
+def kl_loss(posterior: Tensor, prior: Tensor, args: Args) -> Tensor:
+    """KL(posterior ‖ prior) from logits [..., latent × class]. The prior gets `kl_balance` of its gradient."""
+
+    def kl(q: Tensor, p: Tensor) -> Tensor:
+        return (q.exp() * (q - p)).sum((-2, -1)).mean().clamp(min=args.free_nats)
+
+    q, p = (logits.unflatten(-1, (-1, args.classes)).log_softmax(-1) for logits in (posterior, prior))
+    return args.kl_balance * kl(q.detach(), p) + (1 - args.kl_balance) * kl(q, p.detach())
+
+
+def body_losses(model: Any, frames: Tensor, states: Tensor, posterior: Tensor, args: Args) -> tuple[Tensor, Tensor]:
+    """Half the squared error of a decoded frame, and the KL."""
+    decoded = model.decoder(states.flatten(0, 1))
+    frame = F.mse_loss(decoded, frames.flatten(0, 1), reduction="sum") / (2 * len(decoded))
+    return frame, kl_loss(posterior, model.rssm.prior(states[..., : args.recurrent_size]), args)
+
+
+def world_model_loss(model: WorldModel, batch: Batch, args: Args) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """Returns the loss, the posterior states, and the loss's terms."""
+    states, posterior = model.observe(batch.frames, batch.actions)
+    filed = batch.labels != UNFILED
+    reward = (filed * (model.reward(states) - batch.rewards).square()).sum() / (2 * filed.sum().clamp(min=1))
+    frame, kl = body_losses(model, batch.frames, states, posterior, args)
+    loss = args.pixel_weight * frame + kl + args.reward_weight * reward
+    return loss, states.detach(), {"frame": frame, "kl": kl, "reward": reward}
+
+
+def lambda_returns(rewards: Tensor, values: Tensor, discount: float, return_lambda: float) -> Tensor:
+    """Row t of `rewards` and `values` belongs to the state that action t reached, row t of the result to its origin."""
+    returns = [values[-1]]
+    for reward, value in zip(rewards.unbind()[::-1], values.unbind()[::-1], strict=True):
+        returns.append(reward + discount * value.lerp(returns[-1], return_lambda))
+    return torch.stack(returns[:0:-1])
+
+
+def behaviour_losses(
+    rssm: RSSM, reward: Callable[[Tensor], Tensor], behaviour: Behaviour, starts: Tensor, args: Args
+) -> dict[str, Tensor]:
+    """Imagine from the starts. The actor climbs the λ-returns, and the critic regresses on them."""
+    through_dynamics = args.actor_gradient == "dynamics"
+    trajectory, actions = [starts], []
+    with torch.set_grad_enabled(through_dynamics):
+        for _ in range(args.horizon):
+            actions.append(TruncatedNormal(behaviour.actor(trajectory[-1].detach())).sample())
+            trajectory.append(rssm.imagine(trajectory[-1], actions[-1]))
+        states = torch.stack(trajectory)  # [horizon + 1, start, state]
+        rewards = args.reward_scale * reward(states[1:])
+        returns = lambda_returns(
+            rewards, behaviour.target_critic(states[1:])[..., 0], args.discount, args.return_lambda
+        )
+
+    origins = states[:-1].detach()
+    choice, values = TruncatedNormal(behaviour.actor(origins)), behaviour.critic(origins)[..., 0]
+    objective = returns if through_dynamics else choice.log_prob(torch.stack(actions)) * (returns - values.detach())
+    weights = args.discount ** torch.arange(args.horizon, device=starts.device)[:, None]
+    return {
+        "actor": -(weights * (objective + args.entropy_weight * choice.entropy())).mean(),
+        "critic": (weights * (values - returns.detach()).square()).mean() / 2,
+    }
+
+
+def require_finite(values: Tensor) -> Tensor:
+    if not values.isfinite().all():
+        raise FloatingPointError("a loss, gradient or embedding is not finite. The last checkpoint is kept")
+    return values
+
+
+def descend(optimiser: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float = math.inf) -> None:
+    """One step on the optimiser's unfrozen parameters. No other parameter's gradient is computed."""
+    groups = [[p for p in group["params"] if p.requires_grad] for group in optimiser.param_groups]
+    optimiser.zero_grad()
+    loss.backward(inputs=[p for group in groups for p in group])
+    require_finite(sum((nn.utils.clip_grad_norm_(group, max_grad_norm) for group in groups), loss.detach()))
+    optimiser.step()
+
+
+# ------------------------------------------------------------------------------------------------------------- Agent
+
+
+@dataclass
+class Status:
+    """Where the agent is. It counts its own steps and knows nothing of the phases."""
+
+    random_steps_left: int
+    update_credit: int = 0  # in steps; an update spends `train_every`
+    model_only_left: int = 0
+    updates: int = 0
+    episodes_over: bool = False
+
+
+class RegularAgent(nn.Module):
+    state: Tensor  # of the world model, in each training environment
+
+    def __init__(
+        self, args: Args, action_size: int, capacity: int, device: torch.device, zeros: Callable = np.zeros
+    ) -> None:
+        super().__init__()
+        self.args, self.action_size, self.device = args, action_size, device
+        self.rng = np.random.default_rng([args.seed, 0, 1])  # a stream apart from the environment's
+        self.status = Status(args.random_steps)
+        self.replay = Replay(args, capacity, action_size, zeros)
+        self.pixels = Pixels(args)
+        self.model = WorldModel(args, action_size)
+        self.behaviour = Behaviour(args, self.model.state_size, action_size)
+        self.register_buffer("state", torch.zeros(args.num_envs, self.model.state_size))
+        self.to(device)
+        self.model_optimiser = self.adam((self.model, args.model_lr))
+        self.behaviour_optimiser = self.adam(
+            (self.behaviour.actor, args.actor_lr), (self.behaviour.critic, args.critic_lr)
+        )
+        mode = "reduce-overhead" if device.type == "cuda" else None
+        compiled = torch.compile(mode=mode, fullgraph=True) if args.compile else lambda function: function
+        self.model_loss: Callable = compiled(world_model_loss)
+        self.behaviour_losses: Callable = compiled(behaviour_losses)
+
+    def adam(self, *networks: tuple[nn.Module, float]) -> torch.optim.Optimizer:
+        decay = self.args.weight_decay  # DreamerV2's is not scaled by the learning rate, as AdamW's is
+        groups = [{"params": network.parameters(), "lr": lr, "weight_decay": decay / lr} for network, lr in networks]
+        return torch.optim.AdamW(groups, eps=self.args.adam_epsilon, fused=True)
+
+    def tensor(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self.device)
+
+    @torch.no_grad()
+    def perceive(self, state: Tensor, actions: np.ndarray, frames: np.ndarray) -> tuple[Tensor, TruncatedNormal]:
+        """The state after these actions led to these frames, and the actor's choice there."""
+        state, _ = self.model.rssm.observe(state, self.tensor(actions), self.model.encoder(self.pixels(frames)))
+        return state, TruncatedNormal(self.behaviour.actor(state))
+
+    def act(self) -> np.ndarray:
+        """Training actions for the frames last observed."""
+        row = self.replay.size - 1
+        last, first = self.replay.actions[row], row == self.replay.first_rows[-1]
+        if self.status.random_steps_left > 0:
+            hold = self.rng.random((len(last), 1)) < (0 if first else self.args.hold_probability)
+            return np.where(hold, last, self.rng.uniform(-1, 1, last.shape)).astype(np.float32)
+        self.state, choice = self.perceive(self.state * (not first), last, self.replay.frames[row])
+        actions = choice.sample()
+        return (actions + self.args.action_noise * torch.randn_like(actions)).clamp(-1, 1).cpu().numpy()
+
+    @contextmanager
+    def evaluation_policy(self) -> Iterator[envs.Policy]:
+        """The actor's likeliest action, with a memory and random numbers of its own, so training is undisturbed."""
+        state, actions = self.state.new_zeros(1, self.model.state_size), np.zeros((1, self.action_size), np.float32)
+
+        def policy(observations: np.ndarray) -> np.ndarray:
+            nonlocal state, actions
+            if len(state) != len(observations):  # the first call tells how many episodes there are
+                state, actions = state.repeat(len(observations), 1), actions.repeat(len(observations), 0)
+            state, choice = self.perceive(state, actions, self.pixels.shrink(observations))
+            actions = choice.mode.cpu().numpy()
+            return actions
+
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            torch.manual_seed(self.args.seed)
+            yield policy
+
+    def begin_episodes(self, observations: np.ndarray) -> None:
+        self.replay.add(self.pixels.shrink(observations), np.zeros(self.action_size), np.zeros(()), first=True)
+
+    def observe(
+        self, actions: np.ndarray, observations: np.ndarray, rewards: np.ndarray, truncated: np.ndarray
+    ) -> None:
+        """Store one step of each environment."""
+        replay, status, steps = self.replay, self.status, self.args.num_envs * self.args.action_repeat
+        restarted, status.episodes_over = status.episodes_over, bool(truncated.all())
+        if restarted:  # the environments ignored the actions and began new episodes
+            self.begin_episodes(observations)
+            return
+        replay.add(self.pixels.shrink(observations), actions, rewards, first=False)
+        replay.labels[replay.size - 1] = 0  # there is one list
+        if status.random_steps_left > 0:
+            status.random_steps_left -= steps
+            if status.random_steps_left <= 0:
+                self.end_random_steps()
+            return
+        status.update_credit += steps
+
+    def end_random_steps(self) -> None:
+        args, status = self.args, self.status
+        if args.subtract_mean_frame:
+            self.pixels.centre.copy_(torch.from_numpy(self.replay.frames[: self.replay.size].mean((0, 1))))
+        status.model_only_left = args.model_only_updates
+        status.update_credit = args.pretrain_updates * args.train_every
+
+    @property
+    def update_due(self) -> bool:
+        return self.status.update_credit >= self.args.train_every
+
+    def update(self) -> dict[str, float]:
+        args, replay, status = self.args, self.replay, self.status
+        torch.compiler.cudagraph_mark_step_begin()
+        steps = replay.sample(args.batch_size, self.rng)
+        others = (self.tensor(values[steps]) for values in (replay.actions, replay.rewards, replay.labels))
+        batch = Batch(self.pixels(replay.frames[steps]), *others)
+        loss, states, losses = self.model_loss(self.model, batch, args)
+        descend(self.model_optimiser, loss, args.max_grad_norm)
+
+        if status.model_only_left:
+            status.model_only_left -= 1
+        else:
+            states = states.flatten(0, 1)
+            starts = states[self.rng.permutation(len(states))[: args.imagination_starts]]
+            losses |= self.behaviour_losses(self.model.rssm, self.model.reward, self.behaviour, starts, args)
+            descend(self.behaviour_optimiser, losses["actor"] + losses["critic"], args.max_grad_norm)
+            if status.updates % args.target_every == 0:
+                self.behaviour.target_critic.load_state_dict(self.behaviour.critic.state_dict())
+        status.updates += 1
+        status.update_credit -= args.train_every
+        return {f"losses/{name}": value.item() for name, value in losses.items()}
+
+    def get_extra_state(self) -> dict[str, Any]:
+        """What a checkpoint needs besides the networks and the replay."""
+        return {
+            "status": asdict(self.status),
+            "optimisers": [self.model_optimiser.state_dict(), self.behaviour_optimiser.state_dict()],
+            "numpy_random": self.rng.bit_generator.state,
+            "torch_random": torch.get_rng_state(),
+            "cuda_random": torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None,
+        }
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.status = Status(**state["status"])
+        self.model_optimiser.load_state_dict(state["optimisers"][0])
+        self.behaviour_optimiser.load_state_dict(state["optimisers"][1])
+        self.rng.bit_generator.state = state["numpy_random"]
+        torch.set_rng_state(state["torch_random"])
+        if self.device.type == "cuda" and state["cuda_random"] is not None:
+            torch.cuda.set_rng_state(state["cuda_random"], self.device)
+
+
+# ---------------------------------------------------------------------------------------------------------- Training
+
+
+def pick_device(name: str) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    name = {"auto": "cuda:0" if gpus else "cpu", "cuda": "cuda:0"}.get(name, name)
+    if name not in ["cpu", *gpus]:
+        found = ", ".join(gpus) or "no CUDA GPU"
+        raise envs.UserError(f"--device {name} is not available: torch finds {found}. Use auto, cpu, cuda or cuda:N")
+    return torch.device(name)
+
+
+def memory_needs(args: Args, capacity: int, weights: int) -> dict[str, float]:
+    """Bytes of main memory, roughly, for a run on the CPU."""
+    pixels, frames = args.channels * args.frame_size**2, args.batch_size * args.sequence_length
+    per_frame = 4 * pixels + 5_000 * args.cnn_depth + 8 * args.coder_width * args.coder_layers  # floats kept
+    per_state = 8 * (args.latents * args.classes + 2 * args.recurrent_size + args.width * args.layers)
+    imagined = min(frames, args.imagination_starts) * args.horizon
+    floats = 6 * weights + frames * per_frame + (frames + imagined) * per_state
+    floats += 10 * getattr(args, "embedding_batch_size", 0) ** 2  # of an agent that has an embedding
+    per_step = 64 + pixels * (not args.replay_on_disk)
+    return {"replay": capacity * args.num_envs * per_step, "networks and libraries": 0.7e9 + 4 * floats}
+
+
+def require_wandb_account() -> None:
+    import wandb
+
+    try:
+        if wandb.setup().settings.mode == "online" and not wandb.login(prompt=False):
+            raise envs.UserError("--track needs a wandb account: run `wandb login`, or set WANDB_MODE=offline")
+    except wandb.Error as error:
+        raise envs.UserError(f"--track could not log in to wandb: {error}") from None
+
+
+@contextmanager
+def tracking(args: Args, run: envs.Run) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """A function that sends a row of metrics to wandb, or without --track does nothing."""
+    if not args.track:
+        yield lambda row: None
+        return
+    import wandb
+
+    try:
+        tracker = wandb.init(
+            project=args.wandb_project_name,
+            entity=args.wandb_entity,
+            id=run.id,
+            resume="allow",
+            name=run.folder.resolve().name,
+            group=f"{run.algo}/{args.env}/{args.setup}",
+            config={"algo": run.algo, **run.settings},
+            dir=run.folder,
+            settings=wandb.Settings(finish_timeout=60, console="off"),
+        )
+    except wandb.Error as error:
+        raise envs.UserError(f"--track could not start a wandb run: {error}") from None
+    try:
+        tracker.define_metric("*", step_metric="global_step")  # wandb's own step starts again after an offline resume
+        yield lambda row: tracker.log(
+            {name: wandb.Video(str(value), format="gif") if name == "video" else value for name, value in row.items()}
+        )
+        tracker.summary.update(run.summary or {})
+    finally:
+        tracker.finish(exit_code=0 if run.summary else 1)
+
+
+def restore(run: envs.Run, parts: dict[str, Any]) -> dict[str, Any]:
+    """Load these parts from the run's checkpoint, and return the whole of it."""
+    with run.archive(CHECKPOINT) as file:
+        checkpoint = torch.load(file, "cpu", weights_only=True)
+        for name, part in parts.items():
+            part.load_state_dict(checkpoint[name])
+    return checkpoint
+
+
+def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Evaluator, agent: RegularAgent) -> None:
+    parts: dict[str, Any] = {"schedule": schedule, "evaluator": evaluator, "agent": agent}
+    record: dict[str, Any] = {"losses": {}}
+
+    def save() -> None:
+        checkpoint = {name: part.state_dict() for name, part in parts.items()}
+        with run.replacing(CHECKPOINT) as file:
+            torch.save(
+                {**checkpoint, "replay": agent.replay.save(run), "run": run.state_dict(), "record": record}, file
+            )
+
+    if run.has_begun:
+        checkpoint = restore(run, parts)
+        agent.replay.load(run, checkpoint["replay"])
+        run.load_state_dict(checkpoint["run"])  # last, because it drops the rows logged since
+        record = checkpoint["record"]
+        say(f"resuming at step {schedule.global_step:,}")
+    else:
+        agent.begin_episodes(schedule.reset(seed=args.seed)[0])
+        save()
+
+    def work(steps: int, updates: float) -> float:
+        """A rough measure of time, for the progress bar."""
+        return steps / 500 + updates
+
+    steps = args.phase1_steps + args.phase2_steps
+    updates = (args.pretrain_updates + (steps - args.random_steps) / args.train_every) * (steps > args.random_steps)
+    progress = Progress(work(schedule.global_step, agent.status.updates), work(steps, updates))
+    with tracking(args, run) as track, progress:
+        while not schedule.finished:  # A turn is one update or one step, so a stop is never far off.
+            if agent.update_due:
+                record["losses"] = agent.update()
+            else:
+                actions = agent.act()
+                observations, _, _, truncated, info = schedule.step(actions)
+                agent.observe(actions, observations, info["last_reward"], truncated)
+
+            if evaluator.due and (agent.status.updates or evaluator.phase_ended):  # not during the first random steps
+                with agent.evaluation_policy() as policy:
+                    evaluation = evaluator.record(policy)
+                speed = {"charts/SPS": schedule.global_step / run.wall_seconds}
+                row = run.log(schedule.global_step, evaluation.metrics | speed | record["losses"])
+                say(f"step {schedule.global_step:,}, phase {schedule.phase}, {run.wall_seconds:.0f} s: {evaluation}")
+                if args.capture_video and evaluator.phase_ended:
+                    row["video"] = run.save_video(f"phase{schedule.phase}", evaluation.video)
+                track(row)
+
+            progress.show(work(schedule.global_step, agent.status.updates), f"step {schedule.global_step:,}")
+            if progress.stop_signal:
+                save()
+                progress.exit_stopped(run.folder)
+            if run.seconds_since_checkpoint >= args.checkpoint_seconds:
+                save()
+
+        save()
+        run.finish(evaluator.summary())
+
+
+def main(args: Args) -> None:
+    run = envs.Run(Path(__file__).stem, asdict(args))
+    if run.summary and not args.evaluate:
+        return report(run)
+    check(args)
+    device = pick_device(args.device)
+    torch.set_num_threads(args.threads or torch.get_num_threads())
+    torch.manual_seed(args.seed)
+    task = envs.Task(args.env, args.setup, {"action_repeat": args.action_repeat, "renderer": args.renderer})
+    with closing(envs.Schedule(task, args.phase1_steps, args.phase2_steps, args.num_envs)) as schedule:
+        evaluator = envs.Evaluator(schedule, args.seed, args.eval_every, args.eval_episodes, args.final_episodes)
+        action_size = np.size(schedule.single_action_space.sample())
+
+        if args.evaluate:
+            if not run.has_begun:
+                raise envs.UserError("--evaluate needs a --run-dir that holds a checkpoint")
+            agent = RegularAgent(args, action_size, 0, device)
+            restore(run, {"schedule": schedule, "agent": agent})
+            with agent.evaluation_policy() as policy:
+                evaluation = evaluator.measure(policy, args.final_episodes)
+            say(f"step {schedule.global_step:,}, phase {schedule.phase}: {evaluation}")
+            if args.capture_video:
+                say(f"video: {run.save_video('evaluation', evaluation.video)}")
+            return
+
+        with torch.device(meta := torch.device("meta")):
+            weights = sum(p.numel() for p in RegularAgent(args, action_size, 0, meta).parameters())
+        require_memory(memory_needs(args, schedule.max_observations, weights))
+        if args.track:
+            require_wandb_account()
+        with run:
+            say(f"{run.algo} on {args.env}, {args.setup}, {args.preset}, seed {args.seed}, {device}: {run.folder}")
+            zeros = run.zeros_on_disk if args.replay_on_disk else np.zeros
+            train(
+                args,
+                run,
+                schedule,
+                evaluator,
+                RegularAgent(args, action_size, schedule.max_observations, device, zeros),
+            )
+    report(run)
+
+
+if __name__ == "__main__":
+    with short_errors(torch.OutOfMemoryError):
+        main(parse(Args, PRESETS))
