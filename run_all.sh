@@ -1,14 +1,18 @@
 #!/usr/bin/env bash
-# Sets up .venv if needed, then runs the demo or the tests.
+# Sets up .venv if needed, then runs one of the project's commands.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 python=$root/.venv/bin/python
 
 usage() {
   cat <<'TEXT'
-usage: ./run_all.sh demo [FLAGS]   train Dreamer with partial models on Reacher, then draw its learning curve
-       ./run_all.sh test [FLAGS]   run the tests
-FLAGS go to algos/dreamer_pm_scimp.py or to pytest. Set PYTHON to choose the interpreter that makes .venv.
+usage: ./run_all.sh [FLAGS]            run the experiments of both papers, and build the report
+       ./run_all.sh demo [FLAGS]       train Dreamer with partial models on Reacher, then draw its learning curve
+       ./run_all.sh report FOLDER...   build the report from finished runs
+       ./run_all.sh wandb FOLDER...    upload finished runs, and build a wandb Report
+       ./run_all.sh bench [FLAGS]      time every script
+       ./run_all.sh test [FLAGS]       run the tests
+Each takes --help. Set PYTHON to choose the interpreter that makes .venv.
 TEXT
 }
 
@@ -34,7 +38,7 @@ set_up() {
     base=$(find_python)
     "$base" -m venv "$root/.venv"
   fi
-  echo "Installing requirements.txt into .venv"
+  echo "Installing requirements.txt into .venv" >&2
   (cd "$root" && "$python" -m pip install --quiet -r requirements.txt)
   echo "$wanted" >"$stamp"
 }
@@ -57,6 +61,9 @@ demo() {
 case ${1:-} in
   demo) set_up; demo "${@:2}" ;;
   test) set_up; cd "$root"; exec "$python" -m pytest -n 2 "${@:2}" ;;
-  -h | --help) usage ;;
+  report | bench) set_up; exec "$python" -m "tools.$1" "${@:2}" ;;
+  wandb) set_up; exec "$python" -m tools.wandb_report "${@:2}" ;;
+  -h | --help) usage; set_up; exec "$python" -m tools.run_all --help ;;
+  "" | -*) set_up; exec "$python" -m tools.run_all "$@" ;;
   *) usage >&2 && exit 2 ;;
 esac

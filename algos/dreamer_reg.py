@@ -31,7 +31,8 @@ import envs
 from envs.console import Progress, report, require_memory, say
 from envs.errors import short_errors
 from envs.flags import Count, Few, Fraction, Natural, NonNegative, Parallel, Positive, Size, parse
-from envs.run import CHECKPOINT
+from envs.maps import picture, reward_maps
+from envs.run import CHECKPOINT, wandb_group
 
 
 @dataclass
@@ -379,9 +380,8 @@ class Replay:
     def save(self, run: envs.Run) -> dict[str, Any]:
         """Rows never change, so each is written once. Returns the rest, for the checkpoint."""
         if self.size > (start := self.saved_sizes[-1]):
-            with run.replacing(f"replay/{start:09}.npz") as file:
-                new = slice(start, self.size)
-                np.savez_compressed(file, frames=self.frames[new], actions=self.actions[new], rewards=self.rewards[new])
+            new = {name: getattr(self, name)[start : self.size] for name in ("frames", "actions", "rewards")}
+            run.save_arrays(f"replay/{start:09}.npz", new)
             self.saved_sizes.append(self.size)
         labels = torch.tensor(self.labels[: self.size])
         return {"labels": labels, "first_rows": self.first_rows, "saved_sizes": self.saved_sizes}
@@ -477,6 +477,13 @@ def descend(optimiser: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float
 # ------------------------------------------------------------------------------------------------------------- Agent
 
 
+@contextmanager
+def own_randomness(seed: int, device: torch.device) -> Iterator[None]:
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        yield
+
+
 @dataclass
 class Status:
     """Where the agent is. It counts its own steps and knows nothing of the phases."""
@@ -551,9 +558,16 @@ class RegularAgent(nn.Module):
             actions = choice.mode.cpu().numpy()
             return actions
 
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            torch.manual_seed(self.args.seed)
+        with own_randomness(self.args.seed, self.device):
             yield policy
+
+    @torch.no_grad()
+    def expect(self, observations: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """For the maps: the reward that the model sees after three looks at each frame."""
+        with own_randomness(self.args.seed, self.device):
+            frames = self.pixels(self.pixels.shrink(observations))
+            states = self.model.observe(frames.expand(3, *frames.shape), self.tensor(actions).expand(3, -1, -1))[0][-1]
+        return self.model.reward(states).cpu().numpy(), None
 
     def begin_episodes(self, observations: np.ndarray) -> None:
         self.replay.add(self.pixels.shrink(observations), np.zeros(self.action_size), np.zeros(()), first=True)
@@ -678,7 +692,7 @@ def tracking(args: Args, run: envs.Run) -> Iterator[Callable[[dict[str, Any]], N
             id=run.id,
             resume="allow",
             name=run.folder.resolve().name,
-            group=f"{run.algo}/{args.env}/{args.setup}",
+            group=wandb_group(run.algo, run.settings),
             config={"algo": run.algo, **run.settings},
             dir=run.folder,
             settings=wandb.Settings(finish_timeout=60, console="off"),
@@ -687,9 +701,11 @@ def tracking(args: Args, run: envs.Run) -> Iterator[Callable[[dict[str, Any]], N
         raise envs.UserError(f"--track could not start a wandb run: {error}") from None
     try:
         tracker.define_metric("*", step_metric="global_step")  # wandb's own step starts again after an offline resume
-        yield lambda row: tracker.log(
-            {name: wandb.Video(str(value), format="gif") if name == "video" else value for name, value in row.items()}
-        )
+        media: dict[str, Callable] = {
+            "video": lambda path: wandb.Video(str(path), format="gif"),
+            "maps": lambda maps: wandb.Image(picture(maps), caption="true and predicted reward"),
+        }
+        yield lambda row: tracker.log({name: media.get(name, lambda same: same)(row[name]) for name in row})
         tracker.summary.update(run.summary or {})
     finally:
         tracker.finish(exit_code=0 if run.summary else 1)
@@ -747,6 +763,9 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
                 speed = {"charts/SPS": schedule.global_step / run.wall_seconds}
                 row = run.log(schedule.global_step, evaluation.metrics | speed | record["losses"])
                 say(f"step {schedule.global_step:,}, phase {schedule.phase}, {run.wall_seconds:.0f} s: {evaluation}")
+                if evaluator.phase_ended:
+                    row["maps"] = reward_maps(schedule.task, schedule.phase, agent.expect)
+                    run.save_arrays(f"maps/phase{schedule.phase}.npz", row["maps"])
                 if args.capture_video and evaluator.phase_ended:
                     row["video"] = run.save_video(f"phase{schedule.phase}", evaluation.video)
                 track(row)

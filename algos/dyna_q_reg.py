@@ -30,7 +30,8 @@ import envs
 from envs.console import Progress, report, require_memory, say
 from envs.errors import short_errors
 from envs.flags import Count, Few, Fraction, Natural, NonNegative, Parallel, Positive, Size, parse
-from envs.run import CHECKPOINT
+from envs.maps import picture, reward_maps
+from envs.run import CHECKPOINT, wandb_group
 
 
 @dataclass
@@ -595,6 +596,12 @@ class RegularAgent(nn.Module):
     def evaluation_policy(self, observations: np.ndarray) -> np.ndarray:
         return self.planner.greedy(self.states.of(observations))
 
+    @torch.no_grad()
+    def expect(self, observations: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """For the maps: the reward that the model predicts for each action."""
+        states, taken = self.states.of(observations), (np.arange(len(actions)), actions)
+        return self.model.average.predict(states).rewards.cpu().numpy()[taken], None
+
     def observe(self, steps: np.ndarray) -> None:
         status = self.status
         if status.random_steps_left > 0:
@@ -706,7 +713,7 @@ def tracking(args: Args, run: envs.Run) -> Iterator[Callable[[dict[str, Any]], N
             id=run.id,
             resume="allow",
             name=run.folder.resolve().name,
-            group=f"{run.algo}/{args.env}/{args.setup}",
+            group=wandb_group(run.algo, run.settings),
             config={"algo": run.algo, **run.settings},
             dir=run.folder,
             settings=wandb.Settings(finish_timeout=60, console="off"),
@@ -715,9 +722,11 @@ def tracking(args: Args, run: envs.Run) -> Iterator[Callable[[dict[str, Any]], N
         raise envs.UserError(f"--track could not start a wandb run: {error}") from None
     try:
         tracker.define_metric("*", step_metric="global_step")  # wandb's own step starts again after an offline resume
-        yield lambda row: tracker.log(
-            {name: wandb.Video(str(value), format="gif") if name == "video" else value for name, value in row.items()}
-        )
+        media: dict[str, Callable] = {
+            "video": lambda path: wandb.Video(str(path), format="gif"),
+            "maps": lambda maps: wandb.Image(picture(maps), caption="true and predicted reward"),
+        }
+        yield lambda row: tracker.log({name: media.get(name, lambda same: same)(row[name]) for name in row})
         tracker.summary.update(run.summary or {})
     finally:
         tracker.finish(exit_code=0 if run.summary else 1)
@@ -769,6 +778,9 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
                 speed = {"charts/SPS": schedule.global_step / run.wall_seconds}
                 row = run.log(schedule.global_step, evaluation.metrics | speed | record["losses"])
                 say(f"step {schedule.global_step:,}, phase {schedule.phase}, {run.wall_seconds:.0f} s: {evaluation}")
+                if evaluator.phase_ended:
+                    row["maps"] = reward_maps(schedule.task, schedule.phase, agent.expect)
+                    run.save_arrays(f"maps/phase{schedule.phase}.npz", row["maps"])
                 if args.capture_video and evaluator.phase_ended:
                     row["video"] = run.save_video(f"phase{schedule.phase}", evaluation.video)
                 track(row)

@@ -11,9 +11,10 @@ head alone is retrained, so old rewards do not interfere and the rest of the wor
 Departures from the paper's Algorithms 1 and 2 (docs/planet.md lists them all):
 - An alarm needs accumulated evidence, not one anomalous sample.
 - A learned gate weighs the heads, because an imagined state has no reward to be filed by.
-- With `quick`, a plan's last reward counts several times, and each search starts from the plan before.
+- With `quick`, a plan's last reward counts several times, and most actions refine the last plan instead of searching.
 """
 
+import itertools
 import math
 from array import array
 from collections.abc import Callable, Iterator
@@ -35,7 +36,8 @@ import envs
 from envs.console import Progress, report, require_memory, say
 from envs.errors import short_errors
 from envs.flags import Count, Few, Fraction, Natural, NonNegative, Parallel, Positive, Size, parse
-from envs.run import CHECKPOINT
+from envs.maps import picture, reward_maps
+from envs.run import CHECKPOINT, wandb_group
 
 
 @dataclass
@@ -46,8 +48,8 @@ class Args:
     setup: Literal["loca", "loca1", "loca2"] = "loca"  # loca1 adds reward noise, loca2 also a slippery zone
     preset: Literal["quick", "paper", "smoke"] = "quick"  # any other flag beats the preset
     seed: Natural = 1  # seed of the agent, the environment and evaluation
-    phase1_steps: Count = 1_568_000  # steps before the reward changes, summed over environments, before action repeat
-    phase2_steps: Natural = 64_000  # steps after it; 0 for a run with no change
+    phase1_steps: Count = 1_552_000  # steps before the reward changes, summed over environments, before action repeat
+    phase2_steps: Natural = 80_000  # steps after it; 0 for a run with no change
     run_dir: Path | None = None  # by default a new folder in runs/; a run already there is resumed or reported
     evaluate: bool = False  # score the checkpoint in --run-dir instead of training
     device: str = "auto"  # auto, cpu, cuda or cuda:N
@@ -60,8 +62,8 @@ class Args:
     checkpoint_seconds: NonNegative = 60.0  # time between checkpoints
     replay_on_disk: bool = False  # keep the replay's frames in a scratch file in the run's folder, not in memory
     eval_every: Count = 8_000  # steps between evaluations
-    eval_episodes: Parallel = 12  # episodes in each of those evaluations
-    final_episodes: Parallel = 48  # episodes in the evaluation that gives a phase its score
+    eval_episodes: Parallel = 16  # episodes in each of those evaluations
+    final_episodes: Parallel = 64  # episodes in the evaluation that gives a phase its score
 
     # Acting
     renderer: Literal["builtin", "mujoco"] = "builtin"  # mujoco needs OpenGL
@@ -109,13 +111,18 @@ class Args:
 
     # Planning
     horizon: Size = 10  # actions in a plan (H)
-    iterations: Size = 3  # rounds of the cross-entropy method (I)
-    candidates: Size = 64  # plans tried in a round (J)
+    iterations: Size = 4  # rounds of the cross-entropy method in a search (I)
+    candidates: Size = 2000  # plans tried in a round (J)
     elites: Size = 8  # the best of them, to which the next round is fitted (K)
-    initial_deviation: Positive = 0.7  # of the actions in the first round
-    warm_start: Fraction = 1.0  # the first round is centred on this multiple of what is left of the last plan
-    tail_steps: NonNegative = 5.0  # a plan's last reward counts this many more times
-    imagination_noise: NonNegative = 1.0  # factor on the deviation of imagined latents
+    searches: Count = 1  # so many actions at the start of an episode get a search; later ones refine the last plan
+    refine_iterations: Size = 2  # rounds in a refinement
+    refine_candidates: Size = 48  # plans tried in each of those rounds
+    refine_elites: Size = 6  # the best of them
+    refine_deviation: Positive = 0.15  # of the actions in its first round; a search starts from 1
+    plans_at_once: Count = 1024  # imagined together, over all environments; a CPU wants them in its cache, a GPU many
+    tail_steps: NonNegative = 10.0  # a plan's last reward counts this many more times
+    action_cost: NonNegative = 0.2  # a plan pays this much for each squared unit of action
+    imagination_noise: NonNegative = 0.0  # factor on the deviation of imagined latents
 
     # Optimisation
     batch_size: Size = 26  # sequences in a batch, shared equally among the index lists
@@ -141,8 +148,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         frame_size=64, channels=3, bit_depth=5, subtract_mean_frame=False, pixel_scale=255.0, cnn_depth=32,
         coder_layers=0, recurrent_size=200, latents=30, head_layers=3, head_width=300,
         layer_norm=False, pixel_weight=1.0, free_nats=3.0,
-        horizon=12, iterations=10, candidates=1000, elites=100,
-        initial_deviation=1.0, warm_start=0.0, tail_steps=0.0, imagination_noise=1.0,
+        horizon=12, iterations=10, candidates=1000, elites=100, searches=1000,
+        plans_at_once=32_000, tail_steps=0.0, action_cost=0.0, imagination_noise=1.0,
         batch_size=50, sequence_length=50, opening_share=0.0, pretrain_updates=100, train_every=10,
         model_lr=1e-3, adam_epsilon=1e-4, max_grad_norm=1000.0,
         embedding_cnn_depth=32, embedding_width=512, embedding_size=32, embedding_lr=1e-4,  # Table 11
@@ -154,7 +161,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         phase1_steps=32_000, phase2_steps=8_000, eval_every=4_000, eval_episodes=2, final_episodes=4,
         action_repeat=10, random_steps=28_000, hold_probability=0.6,
         frame_size=16, coder_width=32, recurrent_size=16, latents=4, head_width=8,
-        horizon=3, iterations=2, candidates=8, elites=2, batch_size=6, sequence_length=4,
+        horizon=3, iterations=2, candidates=8, elites=2, refine_candidates=8, batch_size=6, sequence_length=4,
         pretrain_updates=10, train_every=320,
         embedding_updates=300, embedding_batch_size=96, embedding_lr=3e-3,
         alarm_random_steps=3_200, classifier_updates=300, refit_updates=2, width=16,
@@ -174,8 +181,8 @@ def check(args: Args) -> None:
         raise envs.UserError("--sequence-length must be 2 or more, and fit in an episode and in --random-steps")
     if min(args.random_steps, args.alarm_random_steps) < 100 * args.action_repeat:
         raise envs.UserError("--random-steps and --alarm-random-steps must each cover at least 100 actions")
-    if args.elites > args.candidates:
-        raise envs.UserError(f"--elites must be at most --candidates ({args.candidates})")
+    if args.elites > args.candidates or args.refine_elites > args.refine_candidates:
+        raise envs.UserError("--elites must be at most --candidates, and --refine-elites at most --refine-candidates")
     if not 2 <= args.max_partial_models <= 100:
         raise envs.UserError("--max-partial-models must be from 2 to 100")
 
@@ -386,9 +393,8 @@ class Replay:
     def save(self, run: envs.Run) -> dict[str, Any]:
         """Rows never change, so each is written once. Returns the rest, for the checkpoint."""
         if self.size > (start := self.saved_sizes[-1]):
-            with run.replacing(f"replay/{start:09}.npz") as file:
-                new = slice(start, self.size)
-                np.savez_compressed(file, frames=self.frames[new], actions=self.actions[new], rewards=self.rewards[new])
+            new = {name: getattr(self, name)[start : self.size] for name in ("frames", "actions", "rewards")}
+            run.save_arrays(f"replay/{start:09}.npz", new)
             self.saved_sizes.append(self.size)
         labels = torch.tensor(self.labels[: self.size])
         return {"labels": labels, "first_rows": self.first_rows, "saved_sizes": self.saved_sizes}
@@ -671,17 +677,26 @@ def fit(network: nn.Module, lr: float, batches: np.ndarray, loss: Callable[[np.n
 # ---------------------------------------------------------------------------------------------------------- Planning
 
 
-def cross_entropy_method(returns: Callable[[Tensor], Tensor], mean: Tensor, args: Args) -> Tensor:
+def cross_entropy_method(
+    returns: Callable[[Tensor], Tensor], mean: Tensor, deviation: float, iterations: int, candidates: int, elites: int
+) -> Tensor:
     """Improve a plan for each environment, [time, env, action]. `returns` scores [time, env, candidate, action]."""
     mean = mean[:, :, None]
-    std = torch.full_like(mean, args.initial_deviation)
-    for _ in range(args.iterations):
-        noise = torch.randn(*mean.shape[:2], args.candidates, mean.shape[-1], device=mean.device)
-        candidates = (mean + std * noise).clamp(-1, 1)
-        best = returns(candidates).topk(args.elites, sorted=False).indices  # [env, elite]
-        elites = candidates.take_along_dim(best[None, :, :, None], 2)
-        std, mean = torch.std_mean(elites, 2, correction=0, keepdim=True)
+    std = torch.full_like(mean, deviation)
+    for _ in range(iterations):
+        plans = (mean + std * torch.randn(*mean.shape[:2], candidates, mean.shape[3], device=mean.device)).clamp(-1, 1)
+        best = returns(plans).topk(elites, sorted=False).indices  # [env, elite]
+        std, mean = torch.std_mean(plans.take_along_dim(best[None, :, :, None], 2), 2, correction=0, keepdim=True)
     return mean[:, :, 0]
+
+
+def next_plan(returns: Callable[[Tensor], Tensor], last: Tensor, decisions: int, args: Args) -> Tensor:
+    """`decisions` counts the episode's actions so far."""
+    if decisions < args.searches:
+        return cross_entropy_method(returns, torch.zeros_like(last), 1.0, args.iterations, args.candidates, args.elites)
+    rest = torch.cat([last[1:], torch.zeros_like(last[:1])])
+    sizes = args.refine_iterations, args.refine_candidates, args.refine_elites
+    return cross_entropy_method(returns, rest, args.refine_deviation, *sizes)
 
 
 def imagined_returns(
@@ -692,10 +707,17 @@ def imagined_returns(
     for actions in plans.flatten(1, 2):
         state = rssm.imagine(state, actions, args.imagination_noise)
         total = total + (last := reward(state))
-    return (total + args.tail_steps * last).view(plans.shape[1:3])
+    return (total + args.tail_steps * last).view(plans.shape[1:3]) - args.action_cost * plans.square().sum((0, 3))
 
 
 # ------------------------------------------------------------------------------------------------------------- Agent
+
+
+@contextmanager
+def own_randomness(seed: int, device: torch.device) -> Iterator[None]:
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(seed)
+        yield
 
 
 @dataclass
@@ -740,15 +762,20 @@ class ScImpAgent(nn.Module):
         return torch.from_numpy(values).to(self.device)
 
     @torch.no_grad()
-    def decide(self, state: Tensor, plan: Tensor, actions: np.ndarray, frames: np.ndarray) -> tuple[Tensor, Tensor]:
+    def decide(
+        self, state: Tensor, plan: Tensor, decisions: int, actions: np.ndarray, frames: np.ndarray
+    ) -> tuple[Tensor, Tensor]:
         """The state after these actions led to these frames, and a new plan from there."""
         args, rssm, reward = self.args, self.model.rssm, partial(self.model.reward, count=self.partition.count)
         torch.compiler.cudagraph_mark_step_begin()
         state, _ = rssm.observe(state, self.tensor(actions), self.model.encoder(self.pixels(frames)))
-        rest = args.warm_start * torch.cat([plan[1:], torch.zeros_like(plan[:1])])
-        return state, cross_entropy_method(
-            lambda plans: self.imagined_returns(rssm, reward, state, plans, args), rest, args
-        )
+
+        def returns(plans: Tensor) -> Tensor:
+            parts = plans.split(max(1, args.plans_at_once // len(state)), 2)
+            # A CUDA graph writes its next result over the last, hence the clone.
+            return torch.cat([self.imagined_returns(rssm, reward, state, part, args).clone() for part in parts], 1)
+
+        return state, next_plan(returns, plan, decisions, args)
 
     def act(self) -> np.ndarray:
         """Training actions for the frames last observed."""
@@ -757,8 +784,9 @@ class ScImpAgent(nn.Module):
         if self.status.random_steps_left > 0:  # Alg. 1, lines 1 and 19
             hold = self.rng.random((len(last), 1)) < (0 if first else self.args.hold_probability)
             return np.where(hold, last, self.rng.uniform(-1, 1, last.shape)).astype(np.float32)
+        decisions = self.replay.size - 1 - self.replay.first_rows[-1]
         self.state, self.plan = self.decide(
-            self.state * (not first), self.plan * (not first), last, self.replay.frames[row]
+            self.state * (not first), self.plan, decisions, last, self.replay.frames[row]
         )
         actions = self.plan[0]
         return (actions + self.args.action_noise * torch.randn_like(actions)).clamp(-1, 1).cpu().numpy()
@@ -767,20 +795,28 @@ class ScImpAgent(nn.Module):
     def evaluation_policy(self) -> Iterator[envs.Policy]:
         """Planning without action noise, with a memory and random numbers of its own, so training is undisturbed."""
         state, actions = self.state.new_zeros(1, self.model.state_size), np.zeros((1, self.action_size), np.float32)
-        plan = torch.zeros_like(self.plan[:, :1])
+        plan, decisions = torch.zeros_like(self.plan[:, :1]), itertools.count()
 
         def policy(observations: np.ndarray) -> np.ndarray:
             nonlocal state, actions, plan
             if len(state) != len(observations):  # the first call tells how many episodes there are
                 state, actions = state.repeat(len(observations), 1), actions.repeat(len(observations), 0)
                 plan = plan.repeat(1, len(observations), 1)
-            state, plan = self.decide(state, plan, actions, self.pixels.shrink(observations))
+            state, plan = self.decide(state, plan, next(decisions), actions, self.pixels.shrink(observations))
             actions = plan[0].cpu().numpy()
             return actions
 
-        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-            torch.manual_seed(self.args.seed)
+        with own_randomness(self.args.seed, self.device):
             yield policy
+
+    @torch.no_grad()
+    def expect(self, observations: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """For the maps: the reward that the model sees after three looks at each frame, and whose state it is."""
+        with own_randomness(self.args.seed, self.device):
+            frames = self.pixels(self.pixels.shrink(observations))
+            states = self.model.observe(frames.expand(3, *frames.shape), self.tensor(actions).expand(3, -1, -1))[0][-1]
+        _, logits = self.model.heads(states, self.partition.count)
+        return self.model.reward(states, self.partition.count).cpu().numpy(), logits.argmax(1).cpu().numpy()
 
     def begin_episodes(self, observations: np.ndarray) -> None:
         self.replay.add(self.pixels.shrink(observations), np.zeros(self.action_size), np.zeros(()), first=True)
@@ -913,7 +949,7 @@ def memory_needs(args: Args, capacity: int, weights: int) -> dict[str, float]:
     pixels, frames = args.channels * args.frame_size**2, args.batch_size * args.sequence_length
     per_frame = 4 * pixels + 5_000 * args.cnn_depth + 8 * args.coder_width * args.coder_layers  # floats kept
     per_state = 8 * (args.latents + 2 * args.recurrent_size + args.head_width * args.head_layers)
-    imagined = max(args.num_envs, args.eval_episodes, args.final_episodes) * args.candidates / 2
+    imagined = args.plans_at_once + max(args.num_envs, args.final_episodes) * args.candidates * args.horizon / 100
     floats = 6 * weights + frames * per_frame + (frames + imagined) * per_state
     floats += 10 * getattr(args, "embedding_batch_size", 0) ** 2  # of an agent that has an embedding
     per_step = 64 + pixels * (not args.replay_on_disk)
@@ -945,7 +981,7 @@ def tracking(args: Args, run: envs.Run) -> Iterator[Callable[[dict[str, Any]], N
             id=run.id,
             resume="allow",
             name=run.folder.resolve().name,
-            group=f"{run.algo}/{args.env}/{args.setup}",
+            group=wandb_group(run.algo, run.settings),
             config={"algo": run.algo, **run.settings},
             dir=run.folder,
             settings=wandb.Settings(finish_timeout=60, console="off"),
@@ -954,9 +990,11 @@ def tracking(args: Args, run: envs.Run) -> Iterator[Callable[[dict[str, Any]], N
         raise envs.UserError(f"--track could not start a wandb run: {error}") from None
     try:
         tracker.define_metric("*", step_metric="global_step")  # wandb's own step starts again after an offline resume
-        yield lambda row: tracker.log(
-            {name: wandb.Video(str(value), format="gif") if name == "video" else value for name, value in row.items()}
-        )
+        media: dict[str, Callable] = {
+            "video": lambda path: wandb.Video(str(path), format="gif"),
+            "maps": lambda maps: wandb.Image(picture(maps), caption="true and predicted reward"),
+        }
+        yield lambda row: tracker.log({name: media.get(name, lambda same: same)(row[name]) for name in row})
         tracker.summary.update(run.summary or {})
     finally:
         tracker.finish(exit_code=0 if run.summary else 1)
@@ -1016,6 +1054,9 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
                 speed = {"charts/SPS": schedule.global_step / run.wall_seconds}
                 row = run.log(schedule.global_step, evaluation.metrics | speed | record["losses"])
                 say(f"step {schedule.global_step:,}, phase {schedule.phase}, {run.wall_seconds:.0f} s: {evaluation}")
+                if evaluator.phase_ended:
+                    row["maps"] = reward_maps(schedule.task, schedule.phase, agent.expect)
+                    run.save_arrays(f"maps/phase{schedule.phase}.npz", row["maps"])
                 if args.capture_video and evaluator.phase_ended:
                     row["video"] = run.save_video(f"phase{schedule.phase}", evaluation.video)
                 track(row)

@@ -27,7 +27,7 @@ import envs
 from envs.console import Progress, require_memory, say
 from envs.errors import short_errors
 from envs.flags import Count, Few, Fraction, Natural, NonNegative, Parallel, Positive, parse
-from envs.run import CHECKPOINT
+from envs.run import CHECKPOINT, wandb_group
 from envs.tmaze import MOVES, RECORD, START, TMaze
 
 
@@ -308,7 +308,7 @@ def tracking(args: Args, run: envs.Run) -> Iterator[Callable[[dict[str, Any]], N
             id=run.id,
             resume="allow",
             name=run.folder.resolve().name,
-            group=f"{run.algo}/{args.agent}/{args.env_epsilon:g},{args.planning_steps}",
+            group=wandb_group(run.algo, run.settings),
             config={"algo": run.algo, **run.settings},
             dir=run.folder,
             settings=wandb.Settings(finish_timeout=60, console="off"),
@@ -406,9 +406,8 @@ def train(args: Args, run: envs.Run, maze: TMaze, device: torch.device) -> None:
                 save()
 
         save()
-        record: dict[str, Any] = {name: np.array(rows) for name, rows in history.items()}
-        with run.replacing(RECORD) as file:
-            np.savez_compressed(file, **record)
+        record = {name: np.array(rows) for name, rows in history.items()}
+        run.save_arrays(RECORD, record)
         ceiling = args.total_steps * maze.ceiling(args.policy_epsilon, args.discount)
         run.finish(summarise(args, record["total_reward"][-1], ceiling))
 

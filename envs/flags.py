@@ -44,6 +44,10 @@ NonNegative = Annotated[float, _number(float, "a number, 0 or more", lambda valu
 Fraction = Annotated[float, _number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)]
 
 
+def preset_values(presets: Mapping[str, Mapping[str, Any]], preset: str, env: str) -> dict[str, Any]:
+    return {**presets.get(preset, {}), **presets.get(f"{preset} {env}", {})}
+
+
 def parse(cls: type[A], presets: Mapping[str, Mapping[str, Any]], argv: list[str] | None = None) -> A:
     """Read a dataclass with `preset`, `env` and `run_dir` fields.
 
@@ -65,5 +69,5 @@ def parse(cls: type[A], presets: Mapping[str, Mapping[str, Any]], argv: list[str
     remembered = saved["settings"] if first.evaluate else saved["launch"] | saved["settings"]
     settings = {name: value for name, value in remembered.items() if name in names}
     preset, env = settings.get("preset", first.preset), settings.get("env", first.env)  # tyro refuses unknown ones
-    defaults = {**presets.get(preset, {}), **presets.get(f"{preset} {env}", {}), **settings}
+    defaults = preset_values(presets, preset, env) | settings
     return tyro.cli(cls, args=argv, default=cls(**defaults))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
 import gymnasium as gym
 import numpy as np
@@ -20,6 +20,18 @@ REWARD_NOISE = 0.5  # standard deviation, under LoCA1 and LoCA2
 SLIP_PROBABILITY = 0.2  # in the zone, in phase 2 of LoCA2
 
 
+class Axis(NamedTuple):
+    """One side of a map of the domain."""
+
+    label: str
+    low: float
+    high: float
+    cells: int
+
+    def centres(self) -> np.ndarray:
+        return self.low + (np.arange(self.cells) + 0.5) * (self.high - self.low) / self.cells
+
+
 class LoCAVectorEnv(VectorEnv, ABC):
     """A batch of episodes of one domain. An episode that has ended restarts on the next step, gymnasium's default.
 
@@ -30,6 +42,7 @@ class LoCAVectorEnv(VectorEnv, ABC):
     metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012 (gymnasium's attribute)
     episode_steps: ClassVar[int]
     discount: ClassVar[float]  # of reported returns
+    map_axes: ClassVar[tuple[Axis, Axis]]  # x and y
 
     def __init__(self, num_envs: int, setup: Setup, phase: int, evaluation: bool, action_repeat: int = 1) -> None:
         if num_envs < 1:
@@ -60,6 +73,10 @@ class LoCAVectorEnv(VectorEnv, ABC):
     @abstractmethod
     def optimal_returns(self) -> np.ndarray:
         """The best known return of an episode from each current state, [env]."""
+
+    @abstractmethod
+    def survey(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """States that cover the domain, an action for each, and where on the map the step's reward belongs."""
 
     @abstractmethod
     def _draw_starts(self, count: int) -> np.ndarray:

@@ -9,7 +9,7 @@ from minigrid.envs import EmptyEnv
 from scipy import sparse
 
 from envs.errors import UserError
-from envs.loca import REWARDS, LoCAEnv, LoCAVectorEnv, Setup
+from envs.loca import REWARDS, Axis, LoCAEnv, LoCAVectorEnv, Setup
 from envs.value_iteration import optimal_values
 
 SIDE, TILE_PIXELS = 8, 8
@@ -49,6 +49,7 @@ class MiniGridLoCA(LoCAVectorEnv):
 
     episode_steps = 100
     discount = 0.99
+    map_axes = Axis("x", -0.5, SIDE - 0.5, SIDE), Axis("y", -0.5, SIDE - 0.5, SIDE)
 
     def __init__(self, num_envs: int = 1, setup: Setup = "loca", phase: int = 1, evaluation: bool = False) -> None:
         self.frames, self.successors = tables()
@@ -66,6 +67,11 @@ class MiniGridLoCA(LoCAVectorEnv):
 
     def optimal_returns(self) -> np.ndarray:
         return _values(self.phase, self.slippery)[self.index]
+
+    def survey(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Every step that there is, placed at the square that it reaches."""
+        index, actions = np.nonzero(~TERMINAL[:, None].repeat(3, 1))
+        return STATES[index], actions, STATES[self.successors[index, actions], :2]
 
     def _draw_starts(self, count: int) -> np.ndarray:
         allowed = ~TERMINAL & (IN_ZONE if self.phase == 2 and not self.evaluation else True)

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete
 from PIL import Image, ImageDraw
 from scipy import sparse
 
-from envs.loca import REWARDS, LoCAEnv, LoCAVectorEnv, Setup
+from envs.loca import REWARDS, Axis, LoCAEnv, LoCAVectorEnv, Setup
 from envs.value_iteration import optimal_values
 
 # Boxes are (low, high) of (position, velocity).
@@ -68,6 +68,7 @@ class MountainCarLoCA(LoCAVectorEnv):
 
     episode_steps = 500
     discount = 0.99
+    map_axes = Axis("position", LOW[0], HIGH[0], 85), Axis("velocity", LOW[1], HIGH[1], 70)
 
     def __init__(self, num_envs: int = 1, setup: Setup = "loca", phase: int = 1, evaluation: bool = False) -> None:
         self.single_observation_space = Box(LOW.astype(np.float32), HIGH.astype(np.float32))
@@ -94,6 +95,12 @@ class MountainCarLoCA(LoCAVectorEnv):
 
     def optimal_returns(self) -> np.ndarray:
         return _interpolation(self.cars) @ _grid_values(self.phase, self.slippery)
+
+    def survey(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Every action from the centre of each cell that is not terminal."""
+        centres = np.stack(np.meshgrid(*(axis.centres() for axis in self.map_axes)), -1).reshape(-1, 2)
+        states = centres[~in_target(centres).any(1)].repeat(3, 0)
+        return states, np.arange(len(states)) % 3, states
 
     def _draw_starts(self, count: int) -> np.ndarray:
         box = EVALUATION_STARTS if self.evaluation else ZONE if self.phase == 2 else SPACE

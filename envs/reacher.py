@@ -8,10 +8,11 @@ from gymnasium.spaces import Box
 from mujoco.batch import Batch
 
 from envs.errors import UserError
-from envs.loca import LoCAEnv, LoCAVectorEnv, Setup
+from envs.loca import Axis, LoCAEnv, LoCAVectorEnv, Setup
 from envs.reacher_controller import scripted_actions
 from envs.reacher_render import RENDERERS, SIZE
 from envs.reacher_scene import (
+    LINK,
     REWARD_RADIUS,
     T1_ANGLE,
     TARGETS,
@@ -31,6 +32,7 @@ class ReacherLoCA(LoCAVectorEnv):
     episode_steps = 1000
     discount = 1.0
     green_t2 = False
+    map_axes = Axis("fingertip x", -2 * LINK, 2 * LINK, 36), Axis("fingertip y", -2 * LINK, 2 * LINK, 36)
 
     def __init__(
         self,
@@ -75,6 +77,19 @@ class ReacherLoCA(LoCAVectorEnv):
             twin.advance(scripted_actions(twin.state, self.phase))
         return twin.true_return
 
+    def survey(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The arm at rest, with either elbow, and its fingertip on the centre of each cell that it can reach."""
+        x, y = (axis.centres() for axis in self.map_axes)
+        tips = (x + 1j * y[:, None]).ravel()
+        tips = tips[(np.abs(tips) < 2 * LINK) & (np.abs(tips) > 2 * LINK * np.cos(WRIST_LIMIT / 2))].repeat(2)
+        wrist = 2 * np.arccos(np.abs(tips) / (2 * LINK)) * np.resize([1, -1], len(tips))
+        still = np.zeros((len(tips), 2), np.float32)
+        return (
+            np.column_stack([np.angle(tips) - wrist / 2, wrist, still]),
+            still,
+            np.column_stack([tips.real, tips.imag]),
+        )
+
     def _draw_starts(self, count: int) -> np.ndarray:
         limits = np.array([np.pi, WRIST_LIMIT])
         poses = self.np_random.uniform(-limits, limits, (count, 2))
@@ -108,6 +123,11 @@ class RandomReacherLoCA(ReacherLoCA):
     @property
     def state(self) -> np.ndarray:
         return np.column_stack([super().state, self.t1_angles])
+
+    def survey(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """With the targets where Reacher has them."""
+        states, actions, points = super().survey()
+        return np.column_stack([states, np.full(len(states), T1_ANGLE)]), actions, points
 
     def _draw_starts(self, count: int) -> np.ndarray:
         states = super()._draw_starts(count)

@@ -4,6 +4,7 @@ import io
 import json
 import math
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -73,6 +74,11 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
         return [json.loads(line) for line in (folder / METRICS).read_bytes().split(b"\n")[:-1]]
 
 
+def wandb_group(algo: str, settings: Mapping[str, Any]) -> str:
+    names = ("env", "setup") if "setup" in settings else ("agent", "env_epsilon", "planning_steps")
+    return "/".join([algo, *(str(settings[name]) for name in names)])
+
+
 class Run:
     """One run in one folder. Making it only reads; entering it with `with` creates and locks the folder."""
 
@@ -83,7 +89,7 @@ class Run:
         name = f"{algo}__{flags.get('env', 'run')}__{time.strftime('%Y%m%d-%H%M%S')}__{self.id}"
         self.folder = Path(flags.get("run_dir") or Path("runs") / name).expanduser()
         self.earlier_seconds, self.started = 0.0, time.monotonic()
-        self.saved_at = self.started
+        self.saved_at, self.earlier_cpu_seconds, self.earlier_peak = self.started, 0.0, 0.0
         self._check_folder()
 
     def _check_folder(self) -> None:
@@ -140,6 +146,16 @@ class Run:
         return self.earlier_seconds + time.monotonic() - self.started
 
     @property
+    def costs(self) -> dict[str, float]:
+        """Time and main memory, over all the processes that have worked on the run."""
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+        return {
+            "wall_seconds": self.wall_seconds,
+            "cpu_seconds": self.earlier_cpu_seconds + time.process_time(),
+            "peak_gigabytes": max(self.earlier_peak, peak),
+        }
+
+    @property
     def seconds_since_checkpoint(self) -> float:
         return time.monotonic() - self.saved_at
 
@@ -149,7 +165,7 @@ class Run:
         return row
 
     def finish(self, summary: Mapping[str, Any]) -> None:
-        self._write_json(SUMMARY, {**summary, "wall_seconds": round(self.wall_seconds, 1)})
+        self._write_json(SUMMARY, {**summary, **{name: round(cost, 2) for name, cost in self.costs.items()}})
 
     @contextmanager
     def replacing(self, name: str) -> Iterator[io.BytesIO]:
@@ -187,6 +203,10 @@ class Run:
         with tempfile.TemporaryFile(dir=self.folder) as file:
             return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
 
+    def save_arrays(self, name: str, arrays: Mapping[str, Any]) -> None:
+        with self.replacing(name) as file:
+            np.savez_compressed(file, **arrays)
+
     def save_video(self, name: str, frames: np.ndarray) -> Path:
         """An enlarged GIF at 25 frames a second."""
         first, *rest = (Image.fromarray(frame.repeat(4, 0).repeat(4, 1)) for frame in frames)
@@ -196,7 +216,7 @@ class Run:
 
     def state_dict(self) -> dict[str, Any]:
         os.fsync(self.metrics.fileno())
-        return {"metrics_bytes": os.fstat(self.metrics.fileno()).st_size, "wall_seconds": self.wall_seconds}
+        return {"metrics_bytes": os.fstat(self.metrics.fileno()).st_size, **self.costs}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Drop the rows logged after the checkpoint: the resumed run logs them again."""
@@ -205,6 +225,8 @@ class Run:
                 raise EOFError("it is shorter than the checkpoint remembers")
         self.metrics.truncate(saved["metrics_bytes"])
         self.earlier_seconds = saved["wall_seconds"]
+        self.earlier_cpu_seconds = saved.get("cpu_seconds", self.earlier_seconds)  # the first release kept neither
+        self.earlier_peak = saved.get("peak_gigabytes", 0.0)
 
     def _write_json(self, name: str, value: Mapping[str, Any]) -> None:
         with self.replacing(name) as file:

@@ -10,6 +10,7 @@ import torch
 from envs.run import read_metrics, read_summary
 
 ROOT = Path(__file__).parent.parent
+COSTS = ("wall_seconds", "cpu_seconds", "peak_gigabytes")
 
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
@@ -38,7 +39,7 @@ def weights(folder):
 def assert_same_run(folder, reference):
     def outcome(run):
         rows = [*read_metrics(run), read_summary(run)]
-        return [{name: v for name, v in row.items() if name not in ("charts/SPS", "wall_seconds")} for row in rows]
+        return [{name: v for name, v in row.items() if name not in ("charts/SPS", *COSTS)} for row in rows]
 
     assert outcome(folder) == outcome(reference)
     torch.testing.assert_close(weights(folder), weights(reference), atol=0, rtol=0)

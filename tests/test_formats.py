@@ -4,7 +4,7 @@ import importlib
 import tarfile
 
 import pytest
-from conftest import ROOT
+from conftest import COSTS, ROOT
 
 from envs.flags import parse
 from envs.run import FORMAT_VERSION, read_metrics, read_summary
@@ -24,4 +24,4 @@ def test_a_released_run_folder_resumes_whole_and_evaluates(version, tmp_path, ca
             script.main(parse(script.Args, script.PRESETS, ["--run-dir", str(folder), *extra]))
         assert "phase 2: score" in capsys.readouterr().out.splitlines()[-1]
         assert read_metrics(folder) == rows
-        assert read_summary(folder) | {"wall_seconds": 0} == summary | {"wall_seconds": 0}
+        assert read_summary(folder) | dict.fromkeys(COSTS) == summary | dict.fromkeys(COSTS)

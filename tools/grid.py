@@ -1,0 +1,114 @@
+"""The experiments of both papers, as plain commands."""
+
+import shlex
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+
+ALGOS = Path(__file__).resolve().parent.parent / "algos"
+TMAZE = "tmaze_adaptive_prioritization"
+SETUPS = ("loca", "loca1", "loca2")
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one run on one CPU core, roughly."""
+
+    minutes: float
+    gigabytes: float
+
+
+@dataclass(frozen=True)
+class Domain:
+    """A family of scripts in one environment."""
+
+    family: str
+    env: str
+    seeds: tuple[int, int]  # with `quick`, under LoCA and under the other setups. The paper's tables all say 5
+    quick: Cost
+    paper: Cost
+
+
+DOMAINS = [
+    Domain("dyna_q", "mountaincar-loca", (5, 5), Cost(2, 0.8), Cost(1_000, 1.5)),
+    Domain("dyna_q", "minigrid-loca", (3, 3), Cost(1.2, 0.8), Cost(15_000, 3)),
+    Domain("dreamer", "reacher-loca", (3, 1), Cost(8, 1.3), Cost(50_000, 16)),
+    Domain("planet", "reacher-loca", (3, 1), Cost(15, 1.3), Cost(30_000, 8)),
+    Domain("dreamer", "random-reacher-loca", (1, 1), Cost(55, 5), Cost(130_000, 5)),
+]
+SMOKE = Cost(0.2, 0.7)
+
+NO_DETECTION = "--alarm-threshold 1e15"
+ABLATIONS = {  # of PM-ScImp, with `quick` under LoCA: detection, and each aid that uses the alarm
+    ("dyna_q_pm_scimp", "mountaincar-loca"): [NO_DETECTION, "--refit-rounds 0"],
+    ("dreamer_pm_scimp", "reacher-loca"): [
+        NO_DETECTION,
+        "--refit-updates 0",
+        "--no-reset-behaviour",
+        "--refit-updates 0 --no-reset-behaviour",
+    ],
+    ("planet_pm_scimp", "reacher-loca"): [NO_DETECTION, "--refit-updates 0"],
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    algo: str
+    env: str
+    flags: str  # those that say what to compute
+    name: str  # of its folder
+    cost: Cost
+
+    def command(self, runs: Path, *launch_flags: str) -> list[str]:
+        words = [*shlex.split(self.flags), "--run-dir", str(runs / self.name), *launch_flags]
+        return [sys.executable, str(ALGOS / f"{self.algo}.py"), *words]
+
+
+def folder_name(*parts: str) -> str:
+    return "__".join("-".join(word.lstrip("-") for word in part.split()) for part in parts if part)
+
+
+def loca_jobs(preset: str, setups: list[str], seeds: list[int], ablate: bool) -> Iterator[Job]:
+    """A script in algos/ joins the family that its name starts with."""
+    for domain, setup in product(DOMAINS, setups):
+        cost = {"quick": domain.quick, "paper": domain.paper, "smoke": SMOKE}[preset]
+        count = {"quick": domain.seeds[setup != "loca"], "paper": 5, "smoke": 1}[preset]
+        for algo in sorted(path.stem for path in ALGOS.glob(f"{domain.family}_*.py")):
+            ablations = ABLATIONS.get((algo, domain.env), []) if ablate and (preset, setup) == ("quick", "loca") else []
+            for extra, seed in product(["", *ablations], seeds or range(1, count + 1)):
+                flags = f"--env {domain.env} --setup {setup} --preset {preset} --seed {seed} {extra}".strip()
+                yield Job(algo, domain.env, flags, folder_name(algo, domain.env, setup, extra, f"seed {seed}"), cost)
+
+
+def tmaze_jobs(preset: str) -> Iterator[Job]:
+    """The paper's own settings are cheap, so `quick` and `paper` are the same. Each job holds all its seeds."""
+
+    def job(agent: str, epsilon: float, planning: int, purpose: str = "", extra: str = "", effort: float = 1) -> Job:
+        setting = f"--env-epsilon {epsilon} " + f"--planning-steps {planning}" * (agent != "q-learning")
+        size = "--total-steps 400 --log-every 50 --num-seeds 3" * (preset == "smoke")
+        minutes = effort * {"ap": 5, "q-learning": 0.7}.get(agent, 0.6 + 0.25 * planning)
+        flags, name = (
+            " ".join(f"--agent {agent} {setting} {extra} {size}".split()),
+            folder_name("tmaze", agent, setting, purpose),
+        )
+        return Job(TMAZE, "tmaze", flags, name, SMOKE if preset == "smoke" else Cost(minutes, 0.5))
+
+    planners = ("uniform", "domain-specific", "ap")
+    cells = [("q-learning", 3), *product(planners, (3, 5))]
+    for epsilon, (agent, planning) in product((0.05, 0.1, 0.3), cells):
+        if preset == "smoke" and (epsilon, planning) != (0.05, 3):
+            continue
+        yield job(agent, epsilon, planning)
+        if preset != "smoke":  # Table 1, on seeds that are not reported
+            meta = "--meta-step-size 5e-4 1e-3 5e-3 1e-2 5e-2 1e-1" * (agent == "ap")
+            yield job(
+                agent, epsilon, planning, "search", f"--seed 101 --num-seeds 5 --step-size 0.001 0.01 0.1 1 {meta}"
+            )
+    if preset != "smoke":  # past the paper
+        for agent in planners:
+            yield job(agent, 0.05, 3, "finer", "--step-size 0.2 0.3 0.5 0.7")
+            yield job(agent, 0.05, 3, "long", "--total-steps 400000", effort=4)
+        yield job("ap", 0.05, 3, "long decay", "--total-steps 400000 --logit-decay 0.03", effort=4)
+        yield job("uniform", 0.05, 3 + 10 + 36)  # as many model queries as AP makes

@@ -1,0 +1,205 @@
+"""What a report keeps of each run: read from run folders, and saved small enough to commit and to redraw from."""
+
+import csv
+import importlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from scipy import stats
+
+from envs.errors import UserError
+from envs.flags import preset_values
+from envs.run import CONFIG, LAUNCH_FLAGS, METRICS, SUMMARY, read_config, read_metrics, read_summary, reading
+from envs.tmaze import RECORD
+from tools.grid import ALGOS
+
+RECORDS, MAPS = "runs.jsonl", "maps.npz"
+COLUMNS = "algo env setup preset seed phase1_score phase2_score verdict steps_to_adapt wall_seconds commit".split()  # noqa: SIM905
+# Settings that tell experiments apart, rather than variants of one
+CHOICES = {
+    "env",
+    "setup",
+    "preset",
+    "seed",
+    "num_seeds",
+    "agent",
+    "env_epsilon",
+    "planning_steps",
+    "total_steps",
+    "log_every",
+}
+
+T = TypeVar("T")
+
+
+@dataclass
+class Record:
+    algo: str
+    id: str
+    commit: str | None
+    settings: dict[str, Any]
+    variant: str  # the flags that set it apart from its preset; empty for the script as it comes
+    summary: dict[str, Any]
+    curve: dict[str, list]
+    source: Path = field(default=Path(), compare=False)  # its folder, or that of the report that held it
+
+    @property
+    def is_tmaze(self) -> bool:
+        return "swap_period" in self.settings
+
+    @property
+    def experiment(self) -> str:
+        """The same for runs that differ in nothing but their seed. No others are ever averaged."""
+        return json.dumps([self.algo, self.settings | {"seed": None}], sort_keys=True)
+
+    def maps(self) -> dict[str, np.ndarray]:
+        """Arrays named `phase1/true` and so on; empty if none were kept."""
+        found = {}
+        for path in [*sorted(self.source.glob("maps/phase?.npz")), *self.source.glob(MAPS)]:
+            with reading(path), np.load(path) as file:
+                prefix, phase = (f"{self.id}/", "") if path.name == MAPS else ("", f"{path.stem}/")
+                found |= {phase + name.removeprefix(prefix): file[name] for name in file if name.startswith(prefix)}
+        return found
+
+
+def group(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def interval(samples: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The mean over the first axis, and half the width of its 95% t interval, which is NaN for a single sample."""
+    samples = np.asarray(samples, float)
+    if len(samples) < 2:
+        return samples.mean(0), samples.mean(0) * np.nan
+    return samples.mean(0), stats.t.ppf(0.975, len(samples) - 1) * samples.std(0, ddof=1) / np.sqrt(len(samples))
+
+
+@cache
+def defaults(algo: str, choices: str) -> dict[str, Any]:
+    """What a script of this checkout would use, given its choices as JSON. Empty for a script that is not here."""
+    if algo not in {path.stem for path in ALGOS.glob("*.py")}:
+        return {}
+    script, chosen = importlib.import_module(f"algos.{algo}"), json.loads(choices)
+    presets = getattr(script, "PRESETS", {})
+    args = script.Args(**preset_values(presets, chosen.get("preset"), chosen.get("env")) | chosen)
+    script.check(args)  # the T-maze's fills in its step size
+    return {name: value for name, value in asdict(args).items() if name not in LAUNCH_FLAGS}
+
+
+def variant(algo: str, settings: dict[str, Any]) -> str:
+    choices = {name: settings[name] for name in sorted(CHOICES - {"seed"}) if name in settings}
+    usual, flags = defaults(algo, json.dumps(choices)), []
+    for name, value in settings.items():
+        if name not in CHOICES and usual.get(name, value) != value:
+            values = [] if isinstance(value, bool) else value if isinstance(value, list) else [value]
+            words = (
+                f"{each:g}" if isinstance(each, float | int) and float(f"{each:g}") == each else each for each in values
+            )
+            flags += [f"--{'no-' * (value is False)}{name.replace('_', '-')}", *map(str, words)]
+    return " ".join(flags)
+
+
+def rounded(values: Any) -> list:
+    """To five decimals, with None for NaN, which JSON lacks."""
+    values = np.asarray(values, float).round(5)
+    return np.where(np.isnan(values), np.array(None), values).tolist()
+
+
+def read_run(folder: Path) -> Record:
+    config, summary = read_config(folder), read_summary(folder)
+    if config is None:
+        raise UserError(f"{folder / CONFIG} is missing")
+    if summary is None:
+        raise UserError(f"{folder} has not finished")
+    with reading(folder):
+        algo, settings = config["algo"], config["settings"]
+        record = Record(algo, config["id"], config["commit"], settings, variant(algo, settings), summary, {}, folder)
+        if record.is_tmaze:
+            best = [pair["total_reward"] for pair in summary["grid"]].index(summary["total_reward"])
+            with np.load(folder / RECORD) as file:
+                steps, totals, priorities = file["steps"], file["total_reward"][:, best], file["priorities"][:, best]
+            rate, error = interval(totals.T / steps)
+            few = slice((len(steps) - 1) % (stride := max(1, len(steps) // 100)), None, stride)
+            values = {"rate": rate[few], "error": error[few], "priorities": priorities.mean(1)}
+            record.curve = {"steps": steps[few].tolist()} | {name: rounded(each) for name, each in values.items()}
+            return record
+        rows = read_metrics(folder)
+        if rows[-1]["eval/score"] != summary["phase2_score" if summary["switch_step"] else "phase1_score"]:
+            raise ValueError(f"{METRICS} does not end where {SUMMARY} does")
+        row_of(record)  # every column is there
+        record.curve = {
+            "steps": [row["global_step"] for row in rows],
+            "return": rounded([row["eval/episodic_return"] for row in rows]),
+            "optimum": rounded([row["eval/optimal_return"] for row in rows]),
+        }
+        return record
+
+
+def walk(source: Path) -> Iterator[Path]:
+    """The run folders in or under a folder. Saved reports are not among them."""
+    if not source.is_dir():
+        raise UserError(f"{source} is not a folder")
+    for folder, children, files in os.walk(source):
+        children.sort()
+        if {CONFIG, METRICS, SUMMARY} & set(files):
+            children.clear()
+            yield Path(folder)
+
+
+def read(sources: list[Path]) -> tuple[list[Record], list[str]]:
+    """The finished runs under some folders, or in saved reports, and why each of the others is left out."""
+    records, left_out = [], []
+    for source in dict.fromkeys(source.expanduser() for source in sources):
+        for folder in walk(source):
+            try:
+                records.append(read_run(folder))
+            except (UserError, PermissionError) as error:
+                left_out.append(str(error).removesuffix(": restore it, or use a new --run-dir"))
+        if (source / RECORDS).is_file():
+            with reading(source / RECORDS):
+                lines = (source / RECORDS).read_text("utf-8-sig").splitlines()
+                records += [Record(**json.loads(line), source=source) for line in lines if line.strip()]
+    unique = []
+    for first, *others in group(records, lambda record: (record.experiment, record.settings["seed"])).values():
+        unique.append(first)
+        left_out += [
+            f"{other.source} repeats the settings and seed of {first.source}"
+            for other in others
+            if other.id != first.id
+        ]
+    return sorted(unique, key=lambda record: (record.algo, record.experiment, record.settings["seed"])), left_out
+
+
+def row_of(record: Record) -> list[Any]:
+    values = {"algo": record.algo, "commit": record.commit} | record.settings | record.summary
+    return [round(value, 4) if isinstance(value := values[name], float) else value for name in COLUMNS]
+
+
+def write_csv(path: Path, rows: list[list[Any]]) -> None:
+    def text(value: Any) -> Any:  # a spreadsheet must not take it for a formula
+        return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, lineterminator="\n").writerows([map(text, row) for row in rows])
+
+
+def save(records: list[Record], maps: dict[str, dict[str, np.ndarray]], out: Path) -> None:
+    """`maps` holds those of the runs that the report shows, by id."""
+    loca = sorted((record for record in records if not record.is_tmaze), key=lambda record: row_of(record)[:5])
+    write_csv(out / "summary.csv", [COLUMNS, *(row_of(record) for record in loca if not record.variant)])
+    variants = ([*row_of(record), record.variant.removeprefix("--")] for record in loca if record.variant)
+    write_csv(out / "variants.csv", [[*COLUMNS, "flags"], *variants])
+    lines = ({name: value for name, value in vars(record).items() if name != "source"} for record in records)
+    (out / RECORDS).write_text("".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines))
+    arrays: dict[str, Any] = {f"{id}/{name}": array for id, each in maps.items() for name, array in each.items()}
+    np.savez_compressed(out / MAPS, **arrays)

@@ -1,0 +1,124 @@
+"""What ./run_all.sh does: run the experiments that were chosen, then build their report."""
+
+import shlex
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import joblib
+import tyro
+
+from envs.console import say
+from envs.errors import UserError, short_errors
+from envs.flags import Natural
+from envs.run import read_config
+from tools import grid, slurm
+from tools.launch import finished, log_path, run_jobs
+
+
+@dataclass
+class Args:
+    """Run every experiment of both papers, and build the report. Run it again to carry on where it stopped.
+
+    Options after `--` go to sbatch. See also ./run_all.sh {demo,test,report,wandb,bench} --help.
+    """
+
+    preset: Literal["quick", "paper", "smoke"] = "quick"  # of every script
+    algo: list[str] = field(default_factory=list)  # scripts in algos/, or how their names begin; by default all
+    env: list[str] = field(default_factory=list)  # environments, such as reacher-loca or tmaze; by default all
+    setup: list[Literal["loca", "loca1", "loca2"]] = field(default_factory=list)  # by default all, and the T-maze
+    seeds: list[Natural] = field(default_factory=list)  # of the LoCA runs; by default each experiment has its own
+    ablations: bool = True  # include PM-ScImp's ablations, which only `quick` has
+    runs: Path | None = None  # where the runs go; by default runs/PRESET. The report goes in its report/
+    dry_run: bool = False  # list the commands that are left, and the time expected
+    device: Literal["auto", "cpu", "cuda"] = "auto"  # auto takes the GPUs if there are any
+    jobs: Natural = 0  # runs at a time; by default one for each core, or for each GPU
+    slurm: bool = False  # submit a job array instead of running here
+    compile: bool = False  # passed to the scripts, as are the next three
+    track: bool = False  # log to wandb
+    wandb_project_name: str = "adaptive-mbrl"  # the wandb project
+    wandb_entity: str | None = None  # the wandb user or team
+
+
+def choose(args: Args) -> list[grid.Job]:
+    setups: list[str] = list(dict.fromkeys(args.setup or grid.SETUPS))
+    jobs = list(grid.loca_jobs(args.preset, setups, list(dict.fromkeys(args.seeds)), args.ablations))
+    jobs += grid.tmaze_jobs(args.preset)
+    algos = tuple(Path(name).stem.replace("-", "_") for name in args.algo)
+    for flag, wanted, known in [("algo", algos, {job.algo for job in jobs}), ("env", args.env, {j.env for j in jobs})]:
+        for name in wanted:
+            if not any(each == name or (flag == "algo" and each.startswith(name)) for each in known):
+                raise UserError(f"--{flag} {name} is not one of {', '.join(sorted(known))}")
+    jobs = [job for job in jobs if job.algo.startswith(algos or "") and job.env in (args.env or [job.env])]
+    if args.setup and "tmaze" not in args.env:
+        jobs = [job for job in jobs if job.env != "tmaze"]
+    if not jobs:
+        raise UserError("the papers have no experiment with that --algo, --env and --setup")
+    return jobs
+
+
+def devices(args: Args) -> list[str]:
+    """Where each of the runs that go side by side is."""
+    gpus = []
+    if args.device != "cpu":
+        import torch  # slow, and --help is spared it
+
+        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if args.device == "cuda" and not gpus:
+        raise UserError("--device cuda is not available: torch finds no CUDA GPU")
+    places = gpus or ["cpu"] * joblib.cpu_count()  # which respects affinity and a container's quota
+    return [places[index % len(places)] for index in range(min(args.jobs or len(places), 10_000))]
+
+
+def duration(minutes: float) -> str:
+    return f"{minutes:.2g} min" if minutes < 90 else f"{minutes / 60:,.1f} h"
+
+
+def main(args: Args, sbatch_options: list[str]) -> None:
+    if sbatch_options and not args.slurm:
+        raise UserError("options after -- are for sbatch: add --slurm")
+    runs, jobs = (args.runs or Path("runs") / args.preset).expanduser(), choose(args)
+    for job in jobs:  # a finished run of another preset must not pass for this one's
+        config = read_config(runs / job.name) if finished(job, runs) else None
+        if config and config["settings"].get("preset", args.preset) != args.preset:
+            raise UserError(f"{runs} holds runs of --preset {config['settings']['preset']}: choose another --runs")
+    left = [job for job in jobs if not finished(job, runs)]
+    flags = ["--compile"] * args.compile
+    if args.track:
+        flags += ["--track", f"--wandb-project-name={args.wandb_project_name}"]
+        flags += [f"--wandb-entity={args.wandb_entity}"] * bool(args.wandb_entity)
+    work = sum(job.cost.minutes for job in left)
+    plan = f"{len(left)} of {len(jobs)} runs are left: about {duration(work)} on one CPU core"
+
+    if args.dry_run:
+        for job in left:
+            say(f"{shlex.join(job.command(runs, *flags))}  # {duration(job.cost.minutes)}")
+        if args.slurm and left:
+            say(f"# as one array: {shlex.join(slurm.sbatch_command(left, sbatch_options))}")
+        return say(f"# {plan}")
+    if args.slurm and left:
+        say(plan)
+        slurm.submit(left, runs, [*flags, "--device", args.device], sbatch_options)
+        return say(f"logs go in {runs / 'logs'}. When the array has ended, run this command again for the report")
+
+    places = devices(args) if left else []
+    say(f"{plan}, {len(places)} at a time" if left else "every run has finished")
+    failed, stop_signal = run_jobs(left, runs, places, flags)
+    if stop_signal:
+        say("stopped and saved. Run the same command to carry on")
+        sys.exit(128 + stop_signal)
+    if len(failed) < len(jobs):
+        from tools import report  # it imports torch and matplotlib
+
+        report.main([runs], runs / "report")
+    if failed:
+        logs = "".join(f"\n  {log_path(job, runs)}" for job in failed)
+        raise UserError(f"{len(failed)} of {len(jobs)} runs failed. Their logs:{logs}")
+
+
+if __name__ == "__main__":
+    words = sys.argv[1:]
+    split = [*words, "--"].index("--")
+    with short_errors():
+        main(tyro.cli(Args, args=words[:split], prog="./run_all.sh"), words[split + 1 :])
