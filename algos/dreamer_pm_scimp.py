@@ -96,11 +96,12 @@ class Args:
     subtract_mean_frame: bool = True  # centre frames on the mean of the random steps, rather than on grey
     pixel_scale: Positive = 64.0  # what centred pixels are divided by
     cnn_depth: Few = 0  # channels of the encoder's first convolution; 0 for none
+    patch_channels: Few = 0  # of one convolution over patches, a cheaper choice than --cnn-depth; 0 for none
     coder_layers: Few = 2  # dense layers in the encoder and in the decoder
     coder_width: Size = 192  # units in each of those layers
     recurrent_size: Size = 96  # size of the deterministic state (h) and of the layers round it
     latents: Size = 12  # categorical variables in the stochastic state (z)
-    classes: Size = 16  # classes of each variable
+    classes: Few = 16  # classes of each variable; 0 makes the variables Gaussian
     layers: Few = 2  # hidden layers of ‹the gate,
     width: Size = 96  # units in each of those layers
     head_layers: Few = 1  # hidden layers of a reward head
@@ -205,7 +206,9 @@ def frame_encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -
     layers = nn.Sequential()
     for before, after in pairwise([args.channels, depth, 2 * depth, 4 * depth, 8 * depth] if depth else []):
         layers.extend([nn.Conv2d(before, after, 4, 2), nn.ELU()])  # 64 → 31 → 14 → 6 → 2 pixels
-    flat = 32 * depth or args.channels * args.frame_size**2
+    if args.patch_channels:
+        layers.extend([nn.Conv2d(args.channels, args.patch_channels, 6, 4, 1), nn.SiLU()])
+    flat = 32 * depth or args.patch_channels * (args.frame_size // 4) ** 2 or args.channels * args.frame_size**2
     layers.extend([nn.Flatten(), mlp(flat, widths, args.layer_norm, outputs)])
     return layers, outputs or [flat, *widths][-1]
 
@@ -213,7 +216,11 @@ def frame_encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -
 def frame_decoder(args: Args, inputs: int) -> nn.Sequential:
     depth, widths = args.cnn_depth, [args.coder_width] * args.coder_layers
     shape = (32 * depth, 1, 1) if depth else (args.channels, args.frame_size, args.frame_size)
+    if args.patch_channels:
+        shape = (args.patch_channels, args.frame_size // 4, args.frame_size // 4)
     layers = nn.Sequential(mlp(inputs, widths, args.layer_norm, math.prod(shape)), nn.Unflatten(1, shape))
+    if args.patch_channels:
+        layers.extend([nn.SiLU(), nn.ConvTranspose2d(args.patch_channels, args.channels, 4, 4)])
     if depth:  # 1 → 5 → 13 → 30 → 64 pixels
         layers.extend([nn.ConvTranspose2d(32 * depth, 4 * depth, 5, 2), nn.ELU()])
         layers.extend([nn.ConvTranspose2d(4 * depth, 2 * depth, 5, 2), nn.ELU()])
@@ -244,16 +251,17 @@ class Pixels(nn.Module):
 
 
 class RSSM(nn.Module):
-    """The recurrent state-space model. A state is the GRU's memory h followed by the one-hot latents z."""
+    """The recurrent state-space model. A state is the GRU's memory h followed by the latents z."""
 
     def __init__(self, args: Args, action_size: int, embedded_size: int) -> None:
         super().__init__()
-        hidden, stochastic = args.recurrent_size, args.latents * args.classes
+        hidden, stochastic = args.recurrent_size, args.latents * (args.classes or 1)
+        outputs = args.latents * (args.classes or 2)
         self.sizes, self.classes = [hidden, stochastic], args.classes
         self.inputs = mlp(stochastic + action_size, [hidden], args.layer_norm)
         self.gates = nn.Sequential(nn.Linear(2 * hidden, 3 * hidden), nn.LayerNorm(3 * hidden))
-        self.prior = mlp(hidden, [hidden], args.layer_norm, stochastic)
-        self.posterior = mlp(hidden + embedded_size, [hidden], args.layer_norm, stochastic)
+        self.prior = mlp(hidden, [hidden], args.layer_norm, outputs)
+        self.posterior = mlp(hidden + embedded_size, [hidden], args.layer_norm, outputs)
 
     def remember(self, state: Tensor, action: Tensor) -> Tensor:
         """The next h: a GRU with layer normalisation, biased towards keeping its memory."""
@@ -262,24 +270,33 @@ class RSSM(nn.Module):
         reset, candidate, update = self.gates(torch.cat([inputs, memory], -1)).chunk(3, -1)
         return memory.lerp(torch.tanh(reset.sigmoid() * candidate), (update - 1).sigmoid())
 
-    def sample(self, logits: Tensor) -> Tensor:
-        """One-hot samples whose gradient is that of their probabilities (straight-through)."""
-        probabilities = logits.unflatten(-1, (-1, self.classes)).softmax(-1)
+    def sample(self, output: Tensor) -> Tensor:
+        """One-hot samples whose gradient is that of their probabilities (straight-through), or Gaussian ones."""
+        if not self.classes:
+            mean, std = gaussian(output)
+            return mean.addcmul(std, torch.randn_like(mean))
+        probabilities = output.unflatten(-1, (-1, self.classes)).softmax(-1)
         fixed = probabilities.detach()
         passed = fixed.cumsum(-1)[..., :-1] < torch.rand_like(fixed[..., :1])  # the inverse of the distribution
         one_hot = torch.zeros_like(fixed).scatter_(-1, passed.sum(-1, keepdim=True), 1.0)
         return (probabilities + (one_hot - fixed)).flatten(-2)
 
     def observe(self, state: Tensor, action: Tensor, embedded: Tensor) -> tuple[Tensor, Tensor]:
-        """The next state given the frame that followed the action, and the posterior's logits."""
+        """The next state given the frame that followed the action, and the posterior network's output."""
         memory = self.remember(state, action)
-        logits = self.posterior(torch.cat([memory, embedded], -1))
-        return torch.cat([memory, self.sample(logits)], -1), logits
+        output = self.posterior(torch.cat([memory, embedded], -1))
+        return torch.cat([memory, self.sample(output)], -1), output
 
     def imagine(self, state: Tensor, action: Tensor) -> Tensor:
         """The next state without a frame."""
         memory = self.remember(state, action)
         return torch.cat([memory, self.sample(self.prior(memory))], -1)
+
+
+def gaussian(output: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the standard deviation that the prior's or the posterior's output stands for."""
+    mean, raw = output.chunk(2, -1)
+    return mean, F.softplus(raw) + 0.1
 
 
 class PartialWorldModel(nn.Module):
@@ -645,14 +662,22 @@ def contrastive_loss(embedded: Tensor, rewards: Tensor, args: Args) -> Tensor:
     return (near + (args.beta - args.negatives * far).square() + args.negatives * variance).mean()
 
 
+def gaussian_kl(posterior: Tensor, prior: Tensor) -> Tensor:
+    """KL(posterior ‖ prior) from the two networks' outputs, summed over the latents."""
+    (q_mean, q_std), (p_mean, p_std) = gaussian(posterior), gaussian(prior)
+    return ((p_std / q_std).log() + (q_std.square() + (q_mean - p_mean).square()) / (2 * p_std.square()) - 0.5).sum(-1)
+
+
 def kl_loss(posterior: Tensor, prior: Tensor, args: Args) -> Tensor:
-    """KL(posterior ‖ prior) from logits [..., latent × class]. The prior gets `kl_balance` of its gradient."""
+    """KL(posterior ‖ prior) from the two networks' outputs. The prior gets `kl_balance` of its gradient."""
 
     def kl(q: Tensor, p: Tensor) -> Tensor:
-        return (q.exp() * (q - p)).sum((-2, -1)).mean().clamp(min=args.free_nats)
+        nats = (q.exp() * (q - p)).sum((-2, -1)) if args.classes else gaussian_kl(q, p)
+        return nats.mean().clamp(min=args.free_nats)
 
-    q, p = (logits.unflatten(-1, (-1, args.classes)).log_softmax(-1) for logits in (posterior, prior))
-    return args.kl_balance * kl(q.detach(), p) + (1 - args.kl_balance) * kl(q, p.detach())
+    if args.classes:
+        posterior, prior = (each.unflatten(-1, (-1, args.classes)).log_softmax(-1) for each in (posterior, prior))
+    return args.kl_balance * kl(posterior.detach(), prior) + (1 - args.kl_balance) * kl(posterior, prior.detach())
 
 
 def body_losses(model: Any, frames: Tensor, states: Tensor, posterior: Tensor, args: Args) -> tuple[Tensor, Tensor]:
@@ -986,7 +1011,7 @@ def memory_needs(args: Args, capacity: int, weights: int) -> dict[str, float]:
     """Bytes of main memory, roughly, for a run on the CPU."""
     pixels, frames = args.channels * args.frame_size**2, args.batch_size * args.sequence_length
     per_frame = 4 * pixels + 5_000 * args.cnn_depth + 8 * args.coder_width * args.coder_layers  # floats kept
-    per_state = 8 * (args.latents * args.classes + 2 * args.recurrent_size + args.width * args.layers)
+    per_state = 8 * (args.latents * (args.classes or 2) + 2 * args.recurrent_size + args.width * args.layers)
     imagined = min(frames, args.imagination_starts) * args.horizon
     floats = 6 * weights + frames * per_frame + (frames + imagined) * per_state
     floats += 10 * getattr(args, "embedding_batch_size", 0) ** 2  # of an agent that has an embedding

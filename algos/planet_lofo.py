@@ -17,6 +17,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -88,6 +89,7 @@ class Args:
     subtract_mean_frame: bool = True  # centre frames on the mean of the random steps, rather than on grey
     pixel_scale: Positive = 64.0  # what centred pixels are divided by
     cnn_depth: Few = 0  # channels of the encoder's first convolution; 0 for none
+    patch_channels: Few = 0  # of one convolution over patches, a cheaper choice than --cnn-depth; 0 for none
     coder_layers: Few = 2  # dense layers in the encoder and in the decoder
     coder_width: Size = 192  # units in each of those layers
     recurrent_size: Size = 96  # size of the deterministic state (h) and of the layers round it
@@ -110,7 +112,7 @@ class Args:
     refine_elites: Size = 6  # the best of them
     refine_deviation: Positive = 0.15  # of the actions in its first round; a search starts from 1
     plans_at_once: Count = 1024  # imagined together, over all environments; a CPU wants them in its cache, a GPU many
-    tail_steps: NonNegative = 10.0  # a plan's last reward counts this many more times
+    tail_steps: NonNegative = 10.0  # in a search, a plan's last reward counts this many more times
     action_cost: NonNegative = 0.2  # a plan pays this much for each squared unit of action
     imagination_noise: NonNegative = 0.0  # factor on the deviation of imagined latents
 
@@ -188,7 +190,9 @@ def frame_encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -
     layers = nn.Sequential()
     for before, after in pairwise([args.channels, depth, 2 * depth, 4 * depth, 8 * depth] if depth else []):
         layers.extend([nn.Conv2d(before, after, 4, 2), nn.ELU()])  # 64 → 31 → 14 → 6 → 2 pixels
-    flat = 32 * depth or args.channels * args.frame_size**2
+    if args.patch_channels:
+        layers.extend([nn.Conv2d(args.channels, args.patch_channels, 6, 4, 1), nn.SiLU()])
+    flat = 32 * depth or args.patch_channels * (args.frame_size // 4) ** 2 or args.channels * args.frame_size**2
     layers.extend([nn.Flatten(), mlp(flat, widths, args.layer_norm, outputs)])
     return layers, outputs or [flat, *widths][-1]
 
@@ -196,7 +200,11 @@ def frame_encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -
 def frame_decoder(args: Args, inputs: int) -> nn.Sequential:
     depth, widths = args.cnn_depth, [args.coder_width] * args.coder_layers
     shape = (32 * depth, 1, 1) if depth else (args.channels, args.frame_size, args.frame_size)
+    if args.patch_channels:
+        shape = (args.patch_channels, args.frame_size // 4, args.frame_size // 4)
     layers = nn.Sequential(mlp(inputs, widths, args.layer_norm, math.prod(shape)), nn.Unflatten(1, shape))
+    if args.patch_channels:
+        layers.extend([nn.SiLU(), nn.ConvTranspose2d(args.patch_channels, args.channels, 4, 4)])
     if depth:  # 1 → 5 → 13 → 30 → 64 pixels
         layers.extend([nn.ConvTranspose2d(32 * depth, 4 * depth, 5, 2), nn.ELU()])
         layers.extend([nn.ConvTranspose2d(4 * depth, 2 * depth, 5, 2), nn.ELU()])
@@ -438,11 +446,15 @@ def locality_loss(here: Tensor, there: Tensor, elsewhere: Tensor, args: Args) ->
     return (near + (args.beta - args.negatives * far).square() + args.negatives * variance).mean()
 
 
-def kl_loss(posterior: Tensor, prior: Tensor, args: Args) -> Tensor:
-    """KL(posterior ‖ prior) from the two networks' outputs. Each step has its own free nats."""
+def gaussian_kl(posterior: Tensor, prior: Tensor) -> Tensor:
+    """KL(posterior ‖ prior) from the two networks' outputs, summed over the latents."""
     (q_mean, q_std), (p_mean, p_std) = gaussian(posterior), gaussian(prior)
-    kl = (p_std / q_std).log() + (q_std.square() + (q_mean - p_mean).square()) / (2 * p_std.square()) - 0.5
-    return kl.sum(-1).clamp(min=args.free_nats).mean()
+    return ((p_std / q_std).log() + (q_std.square() + (q_mean - p_mean).square()) / (2 * p_std.square()) - 0.5).sum(-1)
+
+
+def kl_loss(posterior: Tensor, prior: Tensor, args: Args) -> Tensor:
+    """Each step has its own free nats."""
+    return gaussian_kl(posterior, prior).clamp(min=args.free_nats).mean()
 
 
 def body_losses(model: Any, frames: Tensor, states: Tensor, posterior: Tensor, args: Args) -> tuple[Tensor, Tensor]:
@@ -502,24 +514,25 @@ def cross_entropy_method(
     return mean[:, :, 0]
 
 
-def next_plan(returns: Callable[[Tensor], Tensor], last: Tensor, decisions: int, args: Args) -> Tensor:
+def next_plan(returns: Callable[..., Tensor], last: Tensor, decisions: int, args: Args) -> Tensor:
     """`decisions` counts the episode's actions so far."""
     if decisions < args.searches:
-        return cross_entropy_method(returns, torch.zeros_like(last), 1.0, args.iterations, args.candidates, args.elites)
+        sizes = args.iterations, args.candidates, args.elites
+        return cross_entropy_method(partial(returns, tail_steps=args.tail_steps), torch.zeros_like(last), 1.0, *sizes)
     rest = torch.cat([last[1:], torch.zeros_like(last[:1])])
     sizes = args.refine_iterations, args.refine_candidates, args.refine_elites
-    return cross_entropy_method(returns, rest, args.refine_deviation, *sizes)
+    return cross_entropy_method(partial(returns, tail_steps=0), rest, args.refine_deviation, *sizes)
 
 
 def imagined_returns(
-    rssm: RSSM, reward: Callable[[Tensor], Tensor], starts: Tensor, plans: Tensor, args: Args
+    rssm: RSSM, reward: Callable[[Tensor], Tensor], starts: Tensor, plans: Tensor, tail_steps: float, args: Args
 ) -> Tensor:
     """What the model expects the plans, [time, env, candidate, action], to earn from each environment's state."""
     state, total = starts.repeat_interleave(plans.shape[2], 0), starts.new_zeros(())
     for actions in plans.flatten(1, 2):
         state = rssm.imagine(state, actions, args.imagination_noise)
         total = total + (last := reward(state))
-    return (total + args.tail_steps * last).view(plans.shape[1:3]) - args.action_cost * plans.square().sum((0, 3))
+    return (total + tail_steps * last).view(plans.shape[1:3]) - args.action_cost * plans.square().sum((0, 3))
 
 
 # ------------------------------------------------------------------------------------------------------------- Agent
@@ -582,10 +595,12 @@ class LoFoAgent(nn.Module):
         torch.compiler.cudagraph_mark_step_begin()
         state, _ = rssm.observe(state, self.tensor(actions), self.model.encoder(self.pixels(frames)))
 
-        def returns(plans: Tensor) -> Tensor:
+        def returns(plans: Tensor, tail_steps: float) -> Tensor:
             parts = plans.split(max(1, args.plans_at_once // len(state)), 2)
             # A CUDA graph writes its next result over the last, hence the clone.
-            return torch.cat([self.imagined_returns(rssm, reward, state, part, args).clone() for part in parts], 1)
+            return torch.cat(
+                [self.imagined_returns(rssm, reward, state, part, tail_steps, args).clone() for part in parts], 1
+            )
 
         return state, next_plan(returns, plan, decisions, args)
 
