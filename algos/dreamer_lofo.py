@@ -117,6 +117,7 @@ class Args:
     batch_size: Size = 26  # sequences in a batch
     sequence_length: Count = 10  # frames in a sequence
     opening_share: Fraction = 0.5  # share taken from the opening of an episode, where states vary most
+    blind_share: Fraction = 0.0  # share of the sequences whose later frames the model must predict without seeing them
     opening_length: Count = 25  # frames that count as the opening
     pretrain_updates: Natural = 6500  # updates straight after the first random steps
     model_only_updates: Natural = 6500  # how many of the first updates leave out the actor and the critic
@@ -133,7 +134,12 @@ class Args:
 PRESETS: dict[str, dict[str, Any]] = {
     "quick": {},
     "quick random-reacher-loca": dict(
-        channels=3,
+        phase1_steps=2_880_000, phase2_steps=768_000, eval_every=64_000, eval_episodes=64, num_envs=64, random_steps=2_560_000,
+        channels=3, coder_width=256, recurrent_size=128, latents=16, pixel_weight=6.0, reward_weight=30.0,
+        batch_size=22, sequence_length=12, blind_share=0.5, pretrain_updates=17_000, train_every=128, model_lr=1e-3,
+        width=192, model_only_updates=17_000, discount=0.98, reward_scale=0.02,
+        head_width=192,
+        embedding_width=128, embedding_updates=5000,
     ),
     "paper": dict(  # Table 10, and the LoCA authors' DreamerV2
         phase1_steps=1_000_000, phase2_steps=1_000_000, eval_every=10_000, eval_episodes=8, final_episodes=100,
@@ -267,10 +273,14 @@ class RSSM(nn.Module):
         one_hot = torch.zeros_like(fixed).scatter_(-1, passed.sum(-1, keepdim=True), 1.0)
         return (probabilities + (one_hot - fixed)).flatten(-2)
 
-    def observe(self, state: Tensor, action: Tensor, embedded: Tensor) -> tuple[Tensor, Tensor]:
+    def observe(
+        self, state: Tensor, action: Tensor, embedded: Tensor, blind: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The next state given the frame that followed the action, and the posterior network's output."""
         memory = self.remember(state, action)
         output = self.posterior(torch.cat([memory, embedded], -1))
+        if blind is not None:
+            output = self.prior(memory).where(blind, output)
         return torch.cat([memory, self.sample(output)], -1), output
 
     def imagine(self, state: Tensor, action: Tensor) -> Tensor:
@@ -294,12 +304,15 @@ class WorldModel(nn.Module):
         self.decoder = frame_decoder(args, size)
         self.reward_head = mlp(size, [args.head_width] * args.head_layers, args.layer_norm, 1)
 
-    def observe(self, frames: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """Filter sequences from an empty state. Returns the states and the posterior's outputs, [time, batch, ...]."""
+    def observe(self, frames: Tensor, actions: Tensor, blind: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Filter sequences from an empty state. Returns the states and the posterior's outputs, [time, batch, ...].
+
+        Where `blind`, [time, batch, 1], is true, the prior stands in for the posterior.
+        """
         embedded = self.encoder(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
         state, states, outputs = embedded.new_zeros(frames.shape[1], self.state_size), [], []
-        for action, seen in zip(actions, embedded, strict=True):
-            state, posterior = self.rssm.observe(state, action, seen)
+        for time, (action, seen) in enumerate(zip(actions, embedded, strict=True)):
+            state, posterior = self.rssm.observe(state, action, seen, None if blind is None else blind[time])
             states.append(state)
             outputs.append(posterior)
         return torch.stack(states), torch.stack(outputs)
@@ -504,6 +517,15 @@ def kl_loss(posterior: Tensor, prior: Tensor, args: Args) -> Tensor:
     return args.kl_balance * kl(posterior.detach(), prior) + (1 - args.kl_balance) * kl(posterior, prior.detach())
 
 
+def blind_steps(batch: Batch, share: float) -> Tensor | None:
+    """Some sequences go blind between a quarter and half of the way. The KL alone teaches rare events too slowly."""
+    if not share:
+        return None
+    length, (chosen, start) = len(batch.rewards), torch.rand_like(batch.rewards[:2])
+    time = torch.arange(length, device=start.device)[:, None]
+    return ((chosen < share) & (time >= length * (1 + start) / 4))[..., None]
+
+
 def body_losses(model: Any, frames: Tensor, states: Tensor, posterior: Tensor, args: Args) -> tuple[Tensor, Tensor]:
     """Half the squared error of a decoded frame, and the KL."""
     decoded = model.decoder(states.flatten(0, 1))
@@ -513,7 +535,7 @@ def body_losses(model: Any, frames: Tensor, states: Tensor, posterior: Tensor, a
 
 def world_model_loss(model: WorldModel, batch: Batch, args: Args) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """Returns the loss, the posterior states, and the loss's terms."""
-    states, posterior = model.observe(batch.frames, batch.actions)
+    states, posterior = model.observe(batch.frames, batch.actions, blind_steps(batch, args.blind_share))
     filed = batch.labels != UNFILED
     reward = (filed * (model.reward(states) - batch.rewards).square()).sum() / (2 * filed.sum().clamp(min=1))
     frame, kl = body_losses(model, batch.frames, states, posterior, args)

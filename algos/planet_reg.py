@@ -107,6 +107,7 @@ class Args:
     batch_size: Size = 26  # sequences in a batch
     sequence_length: Count = 10  # frames in a sequence
     opening_share: Fraction = 0.5  # share taken from the opening of an episode, where states vary most
+    blind_share: Fraction = 0.0  # share of the sequences whose later frames the model must predict without seeing them
     opening_length: Count = 12  # frames that count as the opening
     pretrain_updates: Natural = 9000  # updates straight after the first random steps
     train_every: Count = 64  # steps per update from then on
@@ -119,7 +120,10 @@ class Args:
 PRESETS: dict[str, dict[str, Any]] = {
     "quick": {},
     "quick random-reacher-loca": dict(
-        channels=3,
+        phase1_steps=5_184_000, phase2_steps=192_000, eval_every=32_000, num_envs=64, random_steps=5_120_000,
+        channels=3, coder_width=256, recurrent_size=128, latents=16, pixel_weight=2.0, reward_weight=30.0,
+        batch_size=22, sequence_length=12, blind_share=0.5, pretrain_updates=17_000, train_every=128, model_lr=1e-3,
+        head_width=192,
     ),
     "paper": dict(  # Table 9, and PlaNet's own code
         phase1_steps=300_000, phase2_steps=200_000, eval_every=15_000, eval_episodes=5, final_episodes=32,
@@ -242,10 +246,14 @@ class RSSM(nn.Module):
         mean, std = gaussian(output)
         return mean.addcmul(std, torch.randn_like(mean), value=noise)
 
-    def observe(self, state: Tensor, action: Tensor, embedded: Tensor) -> tuple[Tensor, Tensor]:
+    def observe(
+        self, state: Tensor, action: Tensor, embedded: Tensor, blind: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The next state given the frame that followed the action, and the posterior network's output."""
         memory = self.remember(state, action)
         output = self.posterior(torch.cat([memory, embedded], -1))
+        if blind is not None:
+            output = self.prior(memory).where(blind, output)
         return torch.cat([memory, self.sample(output)], -1), output
 
     def imagine(self, state: Tensor, action: Tensor, noise: float) -> Tensor:
@@ -269,12 +277,15 @@ class WorldModel(nn.Module):
         self.decoder = frame_decoder(args, size)
         self.reward_head = mlp(size, [args.head_width] * args.head_layers, args.layer_norm, 1)
 
-    def observe(self, frames: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """Filter sequences from an empty state. Returns the states and the posterior's outputs, [time, batch, ...]."""
+    def observe(self, frames: Tensor, actions: Tensor, blind: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Filter sequences from an empty state. Returns the states and the posterior's outputs, [time, batch, ...].
+
+        Where `blind`, [time, batch, 1], is true, the prior stands in for the posterior.
+        """
         embedded = self.encoder(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
         state, states, outputs = embedded.new_zeros(frames.shape[1], self.state_size), [], []
-        for action, seen in zip(actions, embedded, strict=True):
-            state, posterior = self.rssm.observe(state, action, seen)
+        for time, (action, seen) in enumerate(zip(actions, embedded, strict=True)):
+            state, posterior = self.rssm.observe(state, action, seen, None if blind is None else blind[time])
             states.append(state)
             outputs.append(posterior)
         return torch.stack(states), torch.stack(outputs)
@@ -386,6 +397,15 @@ def kl_loss(posterior: Tensor, prior: Tensor, args: Args) -> Tensor:
     return gaussian_kl(posterior, prior).clamp(min=args.free_nats).mean()
 
 
+def blind_steps(batch: Batch, share: float) -> Tensor | None:
+    """Some sequences go blind between a quarter and half of the way. The KL alone teaches rare events too slowly."""
+    if not share:
+        return None
+    length, (chosen, start) = len(batch.rewards), torch.rand_like(batch.rewards[:2])
+    time = torch.arange(length, device=start.device)[:, None]
+    return ((chosen < share) & (time >= length * (1 + start) / 4))[..., None]
+
+
 def body_losses(model: Any, frames: Tensor, states: Tensor, posterior: Tensor, args: Args) -> tuple[Tensor, Tensor]:
     """Half the squared error of a decoded frame, and the KL."""
     decoded = model.decoder(states.flatten(0, 1))
@@ -395,7 +415,7 @@ def body_losses(model: Any, frames: Tensor, states: Tensor, posterior: Tensor, a
 
 def world_model_loss(model: WorldModel, batch: Batch, args: Args) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """Returns the loss, the posterior states, and the loss's terms."""
-    states, posterior = model.observe(batch.frames, batch.actions)
+    states, posterior = model.observe(batch.frames, batch.actions, blind_steps(batch, args.blind_share))
     filed = batch.labels != UNFILED
     reward = (filed * (model.reward(states) - batch.rewards).square()).sum() / (2 * filed.sum().clamp(min=1))
     frame, kl = body_losses(model, batch.frames, states, posterior, args)
