@@ -87,13 +87,12 @@ class Args:
     subtract_mean_frame: bool = True  # centre frames on the mean of the random steps, rather than on grey
     pixel_scale: Positive = 64.0  # what centred pixels are divided by
     cnn_depth: Few = 0  # channels of the encoder's first convolution; 0 for none
-    patch_channels: Few = 0  # of one convolution over patches, a cheaper choice than --cnn-depth; 0 for none
     coder_layers: Few = 2  # dense layers in the encoder and in the decoder
     coder_width: Size = 192  # units in each of those layers
     recurrent_size: Size = 96  # size of the deterministic state (h) and of the layers round it
     latents: Size = 12  # categorical variables in the stochastic state (z)
-    classes: Few = 16  # classes of each variable; 0 makes the variables Gaussian
-    layers: Few = 2  # hidden layers of ‹the gate,
+    classes: Size = 16  # classes of each variable
+    layers: Few = 2  # hidden layers of the actor and the critic
     width: Size = 96  # units in each of those layers
     head_layers: Few = 2  # hidden layers of the reward head; as large as PM-ScImp's gate
     head_width: Size = 96  # units in each of those layers
@@ -134,7 +133,8 @@ class Args:
 PRESETS: dict[str, dict[str, Any]] = {
     "quick": {},
     "quick random-reacher-loca": dict(
-        phase1_steps=2_880_000, phase2_steps=768_000, eval_every=64_000, eval_episodes=64, num_envs=64, random_steps=2_560_000,
+        phase1_steps=2_880_000, phase2_steps=768_000, eval_every=64_000, eval_episodes=64,
+        num_envs=64, random_steps=2_560_000,
         channels=3, coder_width=256, recurrent_size=128, latents=16, pixel_weight=6.0, reward_weight=30.0,
         batch_size=22, sequence_length=12, blind_share=0.5, pretrain_updates=17_000, train_every=128, model_lr=1e-3,
         width=192, model_only_updates=17_000, discount=0.98, reward_scale=0.02,
@@ -198,9 +198,7 @@ def frame_encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -
     layers = nn.Sequential()
     for before, after in pairwise([args.channels, depth, 2 * depth, 4 * depth, 8 * depth] if depth else []):
         layers.extend([nn.Conv2d(before, after, 4, 2), nn.ELU()])  # 64 → 31 → 14 → 6 → 2 pixels
-    if args.patch_channels:
-        layers.extend([nn.Conv2d(args.channels, args.patch_channels, 6, 4, 1), nn.SiLU()])
-    flat = 32 * depth or args.patch_channels * (args.frame_size // 4) ** 2 or args.channels * args.frame_size**2
+    flat = 32 * depth or args.channels * args.frame_size**2
     layers.extend([nn.Flatten(), mlp(flat, widths, args.layer_norm, outputs)])
     return layers, outputs or [flat, *widths][-1]
 
@@ -208,11 +206,7 @@ def frame_encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -
 def frame_decoder(args: Args, inputs: int) -> nn.Sequential:
     depth, widths = args.cnn_depth, [args.coder_width] * args.coder_layers
     shape = (32 * depth, 1, 1) if depth else (args.channels, args.frame_size, args.frame_size)
-    if args.patch_channels:
-        shape = (args.patch_channels, args.frame_size // 4, args.frame_size // 4)
     layers = nn.Sequential(mlp(inputs, widths, args.layer_norm, math.prod(shape)), nn.Unflatten(1, shape))
-    if args.patch_channels:
-        layers.extend([nn.SiLU(), nn.ConvTranspose2d(args.patch_channels, args.channels, 4, 4)])
     if depth:  # 1 → 5 → 13 → 30 → 64 pixels
         layers.extend([nn.ConvTranspose2d(32 * depth, 4 * depth, 5, 2), nn.ELU()])
         layers.extend([nn.ConvTranspose2d(4 * depth, 2 * depth, 5, 2), nn.ELU()])
@@ -247,13 +241,12 @@ class RSSM(nn.Module):
 
     def __init__(self, args: Args, action_size: int, embedded_size: int) -> None:
         super().__init__()
-        hidden, stochastic = args.recurrent_size, args.latents * (args.classes or 1)
-        outputs = args.latents * (args.classes or 2)
+        hidden, stochastic = args.recurrent_size, args.latents * args.classes
         self.sizes, self.classes = [hidden, stochastic], args.classes
         self.inputs = mlp(stochastic + action_size, [hidden], args.layer_norm)
         self.gates = nn.Sequential(nn.Linear(2 * hidden, 3 * hidden), nn.LayerNorm(3 * hidden))
-        self.prior = mlp(hidden, [hidden], args.layer_norm, outputs)
-        self.posterior = mlp(hidden + embedded_size, [hidden], args.layer_norm, outputs)
+        self.prior = mlp(hidden, [hidden], args.layer_norm, stochastic)
+        self.posterior = mlp(hidden + embedded_size, [hidden], args.layer_norm, stochastic)
 
     def remember(self, state: Tensor, action: Tensor) -> Tensor:
         """The next h: a GRU with layer normalisation, biased towards keeping its memory."""
@@ -263,10 +256,7 @@ class RSSM(nn.Module):
         return memory.lerp(torch.tanh(reset.sigmoid() * candidate), (update - 1).sigmoid())
 
     def sample(self, output: Tensor) -> Tensor:
-        """One-hot samples whose gradient is that of their probabilities (straight-through), or Gaussian ones."""
-        if not self.classes:
-            mean, std = gaussian(output)
-            return mean.addcmul(std, torch.randn_like(mean))
+        """One-hot samples whose gradient is that of their probabilities (straight-through)."""
         probabilities = output.unflatten(-1, (-1, self.classes)).softmax(-1)
         fixed = probabilities.detach()
         passed = fixed.cumsum(-1)[..., :-1] < torch.rand_like(fixed[..., :1])  # the inverse of the distribution
@@ -287,12 +277,6 @@ class RSSM(nn.Module):
         """The next state without a frame."""
         memory = self.remember(state, action)
         return torch.cat([memory, self.sample(self.prior(memory))], -1)
-
-
-def gaussian(output: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and the standard deviation that the prior's or the posterior's output stands for."""
-    mean, raw = output.chunk(2, -1)
-    return mean, F.softplus(raw) + 0.1
 
 
 class WorldModel(nn.Module):
@@ -499,21 +483,13 @@ def locality_loss(here: Tensor, there: Tensor, elsewhere: Tensor, args: Args) ->
     return (near + (args.beta - args.negatives * far).square() + args.negatives * variance).mean()
 
 
-def gaussian_kl(posterior: Tensor, prior: Tensor) -> Tensor:
-    """KL(posterior ‖ prior) from the two networks' outputs, summed over the latents."""
-    (q_mean, q_std), (p_mean, p_std) = gaussian(posterior), gaussian(prior)
-    return ((p_std / q_std).log() + (q_std.square() + (q_mean - p_mean).square()) / (2 * p_std.square()) - 0.5).sum(-1)
-
-
 def kl_loss(posterior: Tensor, prior: Tensor, args: Args) -> Tensor:
     """KL(posterior ‖ prior) from the two networks' outputs. The prior gets `kl_balance` of its gradient."""
 
     def kl(q: Tensor, p: Tensor) -> Tensor:
-        nats = (q.exp() * (q - p)).sum((-2, -1)) if args.classes else gaussian_kl(q, p)
-        return nats.mean().clamp(min=args.free_nats)
+        return (q.exp() * (q - p)).sum((-2, -1)).mean().clamp(min=args.free_nats)
 
-    if args.classes:
-        posterior, prior = (each.unflatten(-1, (-1, args.classes)).log_softmax(-1) for each in (posterior, prior))
+    posterior, prior = (each.unflatten(-1, (-1, args.classes)).log_softmax(-1) for each in (posterior, prior))
     return args.kl_balance * kl(posterior.detach(), prior) + (1 - args.kl_balance) * kl(posterior, prior.detach())
 
 
@@ -818,7 +794,7 @@ def memory_needs(args: Args, capacity: int, weights: int) -> dict[str, float]:
     """Bytes of main memory, roughly, for a run on the CPU."""
     pixels, frames = args.channels * args.frame_size**2, args.batch_size * args.sequence_length
     per_frame = 4 * pixels + 5_000 * args.cnn_depth + 8 * args.coder_width * args.coder_layers  # floats kept
-    per_state = 8 * (args.latents * (args.classes or 2) + 2 * args.recurrent_size + args.width * args.layers)
+    per_state = 8 * (args.latents * args.classes + 2 * args.recurrent_size + args.width * args.layers)
     imagined = min(frames, args.imagination_starts) * args.horizon
     floats = 6 * weights + frames * per_frame + (frames + imagined) * per_state
     floats += 10 * getattr(args, "embedding_batch_size", 0) ** 2  # of an agent that has an embedding

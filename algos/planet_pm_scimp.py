@@ -96,12 +96,11 @@ class Args:
     subtract_mean_frame: bool = True  # centre frames on the mean of the random steps, rather than on grey
     pixel_scale: Positive = 64.0  # what centred pixels are divided by
     cnn_depth: Few = 0  # channels of the encoder's first convolution; 0 for none
-    patch_channels: Few = 0  # of one convolution over patches, a cheaper choice than --cnn-depth; 0 for none
     coder_layers: Few = 2  # dense layers in the encoder and in the decoder
     coder_width: Size = 192  # units in each of those layers
     recurrent_size: Size = 96  # size of the deterministic state (h) and of the layers round it
     latents: Size = 12  # Gaussian variables in the stochastic state (z)
-    layers: Few = 2  # hidden layers of ›the actor and the critic¦the gate
+    layers: Few = 2  # hidden layers of the gate
     width: Size = 96  # units in each of those layers
     head_layers: Few = 1  # hidden layers of a reward head
     head_width: Size = 32  # units in each of those layers
@@ -210,9 +209,7 @@ def frame_encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -
     layers = nn.Sequential()
     for before, after in pairwise([args.channels, depth, 2 * depth, 4 * depth, 8 * depth] if depth else []):
         layers.extend([nn.Conv2d(before, after, 4, 2), nn.ELU()])  # 64 → 31 → 14 → 6 → 2 pixels
-    if args.patch_channels:
-        layers.extend([nn.Conv2d(args.channels, args.patch_channels, 6, 4, 1), nn.SiLU()])
-    flat = 32 * depth or args.patch_channels * (args.frame_size // 4) ** 2 or args.channels * args.frame_size**2
+    flat = 32 * depth or args.channels * args.frame_size**2
     layers.extend([nn.Flatten(), mlp(flat, widths, args.layer_norm, outputs)])
     return layers, outputs or [flat, *widths][-1]
 
@@ -220,11 +217,7 @@ def frame_encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -
 def frame_decoder(args: Args, inputs: int) -> nn.Sequential:
     depth, widths = args.cnn_depth, [args.coder_width] * args.coder_layers
     shape = (32 * depth, 1, 1) if depth else (args.channels, args.frame_size, args.frame_size)
-    if args.patch_channels:
-        shape = (args.patch_channels, args.frame_size // 4, args.frame_size // 4)
     layers = nn.Sequential(mlp(inputs, widths, args.layer_norm, math.prod(shape)), nn.Unflatten(1, shape))
-    if args.patch_channels:
-        layers.extend([nn.SiLU(), nn.ConvTranspose2d(args.patch_channels, args.channels, 4, 4)])
     if depth:  # 1 → 5 → 13 → 30 → 64 pixels
         layers.extend([nn.ConvTranspose2d(32 * depth, 4 * depth, 5, 2), nn.ELU()])
         layers.extend([nn.ConvTranspose2d(4 * depth, 2 * depth, 5, 2), nn.ELU()])
