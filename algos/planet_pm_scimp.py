@@ -55,6 +55,7 @@ class Args:
     device: str = "auto"  # auto, cpu, cuda or cuda:N
     threads: Few = 1  # CPU threads, 0 for all; small networks gain little from a second
     compile: bool = False  # use torch.compile, with CUDA graphs on a GPU
+    matmul_precision: Literal["highest", "high", "medium"] = "highest"  # torch's setting; lower is often faster
     track: bool = False  # log to wandb; set WANDB_MODE=offline to do so without an account
     wandb_project_name: str = "adaptive-mbrl"  # the wandb project
     wandb_entity: str | None = None  # the wandb user or team
@@ -1111,6 +1112,7 @@ def main(args: Args) -> None:
     check(args)
     device = pick_device(args.device)
     torch.set_num_threads(args.threads or torch.get_num_threads())
+    torch.set_float32_matmul_precision(args.matmul_precision)
     torch.manual_seed(args.seed)
     task = envs.Task(args.env, args.setup, {"action_repeat": args.action_repeat, "renderer": args.renderer})
     with closing(envs.Schedule(task, args.phase1_steps, args.phase2_steps, args.num_envs)) as schedule:

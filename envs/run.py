@@ -30,7 +30,7 @@ CONFIG, METRICS, SUMMARY, CHECKPOINT = "config.json", "metrics.jsonl", "summary.
 # Flags that say where and how to run, not what to compute. They may change when a run is resumed.
 LAUNCH_FLAGS = frozenset(
     "run_dir evaluate device threads compile track wandb_project_name wandb_entity capture_video "  # noqa: SIM905
-    "checkpoint_seconds replay_on_disk".split()
+    "checkpoint_seconds replay_on_disk matmul_precision".split()
 )
 
 
