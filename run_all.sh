@@ -11,6 +11,7 @@ usage: ./run_all.sh [FLAGS]            run the experiments of both papers, and b
        ./run_all.sh report FOLDER...   build the report from finished runs
        ./run_all.sh wandb FOLDER...    upload finished runs, and build a wandb Report
        ./run_all.sh bench [FLAGS]      time every script
+       ./run_all.sh cuda [FLAGS]       check every script on a GPU, then time it there with and without --compile
        ./run_all.sh test [FLAGS]       run the tests
 Each takes --help. Set PYTHON to choose the interpreter that makes .venv.
 TEXT
@@ -58,9 +59,18 @@ demo() {
   "$python" -m tools.plot "$folder"
 }
 
+check_cuda() {
+  local bench=("$python" -m tools.bench --device cuda --parts scripts --preset paper --compile "$@")
+  case " $* " in *" -h "* | *" --help "*) exec "${bench[@]}" ;; esac
+  "$python" -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "error: torch finds no CUDA GPU")'
+  "$python" -m pytest "$root/tests/test_cuda.py"
+  "${bench[@]}"
+}
+
 case ${1:-} in
   demo) set_up; demo "${@:2}" ;;
   test) set_up; cd "$root"; exec "$python" -m pytest -n 2 "${@:2}" ;;
+  cuda) set_up; check_cuda "${@:2}" ;;
   report | bench) set_up; exec "$python" -m "tools.$1" "${@:2}" ;;
   wandb) set_up; exec "$python" -m tools.wandb_report "${@:2}" ;;
   -h | --help) usage; set_up; exec "$python" -m tools.run_all --help ;;

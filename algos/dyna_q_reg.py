@@ -11,6 +11,8 @@ Departures from the paper (docs/dyna_q.md lists them all, with the aids that `qu
 """
 
 import copy
+import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
@@ -24,7 +26,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
-from torch.optim.swa_utils import get_ema_multi_avg_fn
+from torch.optim.adam import adam
 
 import envs
 from envs.console import Progress, report, require_memory, say
@@ -192,6 +194,10 @@ class Batch(NamedTuple):
     terminated: Tensor  # [step]; false at a time limit
 
 
+def upload(values: Any, device: torch.device) -> Tensor:
+    return torch.as_tensor(values).to(device, non_blocking=True)
+
+
 def squared_distances(points: Tensor, others: Tensor) -> Tensor:
     return points.square().sum(-1, keepdim=True) + others.square().sum(1) - 2 * points @ others.T
 
@@ -235,7 +241,7 @@ class States(nn.Module):
         if self.pixels:
             sizes = self.shape, self.args.frame_size, self.args.channels
             observations = [shrink(bytes(frame), *sizes) for frame in observations]
-        return self.centre.new_tensor(np.array(observations))
+        return upload(np.array(observations, np.float32), self.centre.device)
 
     def of(self, observations: Any) -> Tensor:
         return (self.unscaled(observations) - self.centre) / self.scale
@@ -245,7 +251,7 @@ class States(nn.Module):
             return self.of(codes)
         if len(self.seen) < len(self.numbers):
             self.seen = self.of(self.numbers)
-        return self.seen[codes.astype(int)]
+        return self.seen.index_select(0, upload(codes.astype(int), self.seen.device))
 
     def calibrate(self, steps: np.ndarray) -> None:
         """Scale states to about ±1, and the changes of vectors likewise."""
@@ -258,10 +264,11 @@ class States(nn.Module):
             self.change_scale[:] = (self(steps["next"]) - self(steps["state"])).std(0)
 
     def batch(self, steps: np.ndarray) -> Batch:
-        states, reached, floats = self(steps["state"]), self(steps["next"]), self.centre.new_tensor
+        states, reached = self(steps["state"]), self(steps["next"])
         moves = reached if self.pixels else (reached - states) / self.change_scale
-        actions = floats(np.eye(ACTIONS)[steps["action"], None])
-        return Batch(states, actions, moves, floats(steps["reward"].copy()), floats(steps["terminated"].copy()))
+        columns = np.eye(ACTIONS)[steps["action"], None], steps["reward"], steps["terminated"]
+        actions, rewards, terminated = (upload(column.astype(np.float32), states.device) for column in columns)
+        return Batch(states, actions, moves, rewards, terminated)
 
     @property
     def candidates(self) -> Tensor | None:
@@ -325,9 +332,37 @@ def mlp(args: Args, inputs: int, widths: list[int], outputs: int = 0) -> nn.Sequ
     return layers.append(nn.Linear([inputs, *widths][-1], outputs)) if outputs else layers
 
 
+class Spread(nn.ConvTranspose2d):
+    """A transposed convolution of a 1×1 image is a matrix product, and is much faster as one."""
+
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        kernels: Any = self.weight.permute(0, 2, 3, 1)  # [input, row, column, channel]
+        return ((input.flatten(1) @ kernels.flatten(1)).unflatten(1, kernels.shape[1:]) + self.bias).permute(0, 3, 1, 2)
+
+
+class OncePerRow(nn.Sequential):
+    """Layers that take each distinct row of a batch once, since MiniGrid's batches hold many repeated frames."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not input.is_cpu or torch.compiler.is_compiling():  # these gain more from fixed shapes
+            return super().forward(input)
+        prints = F.linear(input.detach(), fingerprint(input.shape[1])).numpy()
+        _, first, inverse = np.unique(prints.view("V16").ravel(), return_index=True, return_inverse=True)
+        first = np.resize(first, min(len(input), math.ceil(len(first) / 8) * 8))  # each new size is tuned for anew
+        return (
+            super().forward(input.index_select(0, torch.from_numpy(first))).index_select(0, torch.from_numpy(inverse))
+        )
+
+
+@cache
+def fingerprint(size: int) -> Tensor:
+    """Rows that agree on these four projections are the same."""
+    return torch.randn(4, size, generator=torch.Generator().manual_seed(0))
+
+
 def encoder(args: Args, size: int, widths: list[int], outputs: int = 0) -> tuple[nn.Sequential, int]:
     """An MLP on states, after Table 6's convolutions if they are asked for. Also returns the size of its output."""
-    layers = nn.Sequential()
+    layers = OncePerRow() if args.convolutions else nn.Sequential()
     if args.convolutions:
         layers.append(nn.Unflatten(1, (args.channels, 80, 80)))
         for shape in [(args.channels, 32, 8, 4), (32, 64, 3, 2), (64, 64, 3, 2)]:  # 80 → 19 → 9 → 4 pixels
@@ -349,9 +384,9 @@ class Predictor(nn.Module):
         joined = features + conditions
         self.output_size = outputs or (args.width if args.action_layers else joined)
         if draws_frames:  # 1 → 6 → 26 → 80 pixels
-            self.after = nn.Sequential(nn.Unflatten(1, (joined, 1, 1)))
-            for shape in [(joined, 64, 6, 1), (64, 32, 6, 4)]:
-                self.after.extend([nn.ConvTranspose2d(*shape), getattr(nn, args.activation)()])
+            self.after: nn.Sequential = OncePerRow(nn.Unflatten(1, (joined, 1, 1)))
+            for layer in [Spread(joined, 64, 6), nn.ConvTranspose2d(64, 32, 6, 4)]:
+                self.after.extend([layer, getattr(nn, args.activation)()])
             self.after.extend([nn.ConvTranspose2d(32, args.channels, 5, 3), nn.Flatten()])
         else:
             self.after = mlp(args, joined, [args.width] * args.action_layers, outputs)
@@ -409,30 +444,83 @@ def dynamics_losses(model: Any, batch: Batch, candidates: Tensor | None) -> dict
     return {"transition": errors.mean(), "termination": F.binary_cross_entropy_with_logits(logits, batch.terminated)}
 
 
+def laid_out(weight: Tensor, gradient: Tensor) -> Tensor:
+    """The fused step pairs the two up by their place in memory."""
+    return gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
+
+
+@torch.no_grad()
+def adam_step(weights: list, gradients: list, state: list, lr: float, epsilon: float = 1e-8, decay: float = 0) -> None:
+    """`decay` is the share of each weight to remove, whatever the learning rate."""
+    means, squares, steps = ([moments[name] for moments in state] for name in ("exp_avg", "exp_avg_sq", "step"))
+    traced = torch.compiler.is_compiling()  # the compiler does its own fusing
+    how: dict[str, Any] = dict(fused=not traced, foreach=traced, capturable=traced, amsgrad=False, maximize=False)
+    rule: dict[str, Any] = dict(beta1=0.9, beta2=0.999, eps=epsilon, weight_decay=decay / lr)
+    adam(weights, gradients, means, squares, [], steps, lr=lr, decoupled_weight_decay=True, **how, **rule)
+
+
+class Adam:
+    """torch's Adam in its functional form, since an optimiser object would cut a compiled update into pieces."""
+
+    def __init__(self, network: nn.Module, lr: float) -> None:
+        self.weights, self.lr = list(network.parameters()), lr
+        self.state = [
+            {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight), "step": weight.new_zeros(())}
+            for weight in self.weights
+        ]
+        for moments in self.state:
+            for tensor in moments.values():
+                torch._dynamo.mark_static_address(tensor)  # so that a CUDA graph may change it in place
+
+    def descend(self, loss: Tensor) -> None:
+        """One step. Frozen weights are left alone."""
+        free = [index for index, weight in enumerate(self.weights) if weight.requires_grad]
+        weights = [self.weights[index] for index in free]
+        gradients = list(map(laid_out, weights, torch.autograd.grad(loss, weights)))
+        adam_step(weights, gradients, [self.state[index] for index in free], self.lr)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"state": dict(enumerate(self.state))}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Weights that it leaves out start afresh."""
+        for index, moments in enumerate(self.state):
+            for name, tensor in moments.items():
+                tensor.copy_(torch.as_tensor(saved["state"].get(index, {}).get(name, 0)))
+
+
+def compiled(function: Callable, args: Args, device: torch.device) -> Callable:
+    """With --compile one graph, gradients and Adam included, which a GPU replays with a single launch."""
+    if not args.compile:
+        return function
+    torch._dynamo.config.trace_autograd_ops = True
+    return torch.compile(function, mode="reduce-overhead" if device.type == "cuda" else None, fullgraph=True)
+
+
 class Learner(nn.Module):
     """A network whose `forward` gives its losses, its optimiser, and the moving average of it that is put to use."""
 
-    def __init__(self, network: nn.Module, lr: float, args: Args, device: torch.device) -> None:
+    def __init__(self, network: Any, lr: float, args: Args, device: torch.device) -> None:
         super().__init__()
-        self.network: Any = network.to(device)
+        self.network = network.to(device, memory_format=torch.channels_last)
         self.average: Any = copy.deepcopy(network).requires_grad_(False)
-        self.optimiser = torch.optim.Adam(network.parameters(), lr, fused=True)
-        self.move_average = get_ema_multi_avg_fn(1 - args.average_rate)
-        self.weights: Any = list(self.average.parameters()), list(network.parameters())
-        if args.compile:
-            network.compile(mode="reduce-overhead" if device.type == "cuda" else None, fullgraph=True)
+        self.optimiser, self.average_rate = Adam(network, lr), args.average_rate
+        self.averages = list(self.average.parameters())
+        self.step = compiled(self._step, args, device)
 
-    def learn(self, batches: Iterator[tuple], *common: Any) -> dict[str, float]:
+    def _step(self, *inputs: Any) -> dict[str, Tensor]:
+        losses = self.network(*inputs)
+        self.optimiser.descend(sum(losses.values()))
+        with torch.no_grad():
+            torch._foreach_lerp_(self.averages, self.optimiser.weights, self.average_rate)
+        return {name: loss.detach() for name, loss in losses.items()}
+
+    def learn(self, batches: Iterator[tuple], *common: Any) -> dict[str, Tensor]:
         """One Adam step on each batch. Returns the last losses."""
         for batch in batches:
             torch.compiler.cudagraph_mark_step_begin()
-            self.optimiser.zero_grad()
-            losses = self.network(*batch, *common)
-            torch.autograd.backward(list(losses.values()))
-            self.optimiser.step()
-            self.move_average(*self.weights, 0)
-        require_finite(nn.utils.get_total_norm(self.weights[1]) + sum(losses.values()))
-        return {f"losses/{name}": loss.item() for name, loss in losses.items()}
+            losses = self.step(*batch, *common)
+        return {f"losses/{name}": loss.clone() for name, loss in losses.items()}  # a CUDA graph reuses its outputs
 
     def get_extra_state(self) -> dict[str, Any]:
         return self.optimiser.state_dict()
@@ -501,12 +589,13 @@ class Planner(nn.Module):
         super().__init__()
         self.args, self.q = args, Learner(ActionValues(args, size), args.q_lr, args, device)
         self.target = copy.deepcopy(self.q.average)
+        self.imagine = compiled(self._imagine, args, device)
 
     def greedy(self, states: Tensor) -> np.ndarray:
         return self.q.average.stretched(states).argmax(1).cpu().numpy()
 
     @torch.no_grad()
-    def imagine(self, predict: Callable[[Tensor], Outcome], after: Callable, starts: Tensor) -> tuple[Tensor, Tensor]:
+    def _imagine(self, predict: Callable[[Tensor], Outcome], after: Callable, starts: Tensor) -> tuple[Tensor, Tensor]:
         """Follow the greedy policy in the model, starting again at a goal. Returns the states and their targets."""
         args, states, rollout, trace = self.args, starts, torch.arange(len(starts), device=starts.device), []
         for _ in range(args.rollout_length):
@@ -514,6 +603,8 @@ class Planner(nn.Module):
             reached = after(states, moves)  # [rollout, action, size]
             onward = self.target.values(reached.flatten(0, 1)).amax(1).view_as(rewards)
             one_step = F.hardshrink(rewards, args.reward_floor) + args.discount * (1 - terminated) * onward
+            if args.rollout_length == 1:
+                return states, one_step
             taken = self.target.stretched(states).argmax(1)
             going_on = terminated[rollout, taken] == 0
             trace.append((states, one_step, taken, going_on, onward[rollout, taken]))
@@ -524,14 +615,16 @@ class Planner(nn.Module):
 
     def plan(
         self, predict: Callable[[Tensor], Outcome], after: Callable, starts: Tensor, rounds: int
-    ) -> dict[str, float]:
+    ) -> dict[str, Tensor]:
         args = self.args
         if rounds % args.target_every == 0:
             self.target.load_state_dict(self.q.average.state_dict())
+        torch.compiler.cudagraph_mark_step_begin()
         states, targets = self.imagine(predict, after, starts)
         count = args.planning_updates * args.planning_batch_size
         order = torch.randperm(max(len(states), count))[:count] % len(states)  # shuffled, and repeated if too few
-        return self.q.learn(minibatches(args.planning_updates, states[order], targets[order]))
+        order = upload(order, states.device)
+        return self.q.learn(minibatches(args.planning_updates, states.index_select(0, order), targets[order]))
 
 
 # ------------------------------------------------------------------------------------------------------------- Agent
@@ -630,19 +723,24 @@ class RegularAgent(nn.Module):
     def model_batches(self) -> tuple[Batch, Tensor]:
         """A round's batches of steps, one after the other, and their labels."""
         args, rng = self.args, self.rng
-        steps, labels = self.replay.sample(args.model_updates * args.batch_size, args.model_balance, rng)
-        if args.hard_steps:  # they lie on either side of a goal's edge, where few steps do
-            pool, pool_labels = self.replay.sample(64 * HARD_STEPS, 0.0, rng)
-            batch = self.states.batch(pool)
-            with torch.no_grad():
-                logits = self.model.network.termination(batch.states, batch.actions).flatten()
-                errors = F.binary_cross_entropy_with_logits(logits, batch.terminated, reduction="none")
-            hard = rng.choice(errors.topk(HARD_STEPS).indices.cpu().numpy(), (args.model_updates, args.hard_steps))
-            steps = np.hstack([steps.reshape(len(hard), -1), pool[hard]]).ravel()
-            labels = np.hstack([labels.reshape(len(hard), -1), pool_labels[hard]]).ravel()
-        return self.states.batch(steps), torch.as_tensor(labels, device=self.device)
+        steps, owners = self.replay.sample(args.model_updates * args.batch_size, args.model_balance, rng)
+        batch, labels = self.states.batch(steps), upload(owners, self.device)
+        if not args.hard_steps:
+            return batch, labels
+        steps, owners = self.replay.sample(64 * HARD_STEPS, 0.0, rng)
+        pool, pool_labels = self.states.batch(steps), upload(owners, self.device)
+        with torch.no_grad():
+            logits = self.model.network.termination(pool.states, pool.actions).flatten()
+            errors = F.binary_cross_entropy_with_logits(logits, pool.terminated, reduction="none")
+        drawn = upload(rng.integers(HARD_STEPS, size=(args.model_updates, args.hard_steps)), self.device)
+        hard = errors.topk(HARD_STEPS).indices[drawn]  # they lie on either side of a goal's edge, where few steps do
 
-    def update(self) -> dict[str, float]:
+        def joined(usual: Tensor, pooled: Tensor) -> Tensor:
+            return torch.cat([usual.unflatten(0, (args.model_updates, -1)), pooled[hard]], 1).flatten(0, 1)
+
+        return Batch(*map(joined, batch, pool)), joined(labels, pool_labels)
+
+    def update(self) -> dict[str, Tensor]:
         """A round: learn the model, then plan with it."""
         args, status = self.args, self.status
         losses = self.model.learn(minibatches(args.model_updates, self.model_batches()[0]), self.states.candidates)
@@ -741,11 +839,18 @@ def restore(run: envs.Run, parts: dict[str, Any]) -> dict[str, Any]:
     return checkpoint
 
 
+def checked(agent: nn.Module, losses: dict[str, Any]) -> dict[str, float]:
+    """The losses as numbers, if they and the weights are finite. It waits for the device, which no update does."""
+    require_finite(nn.utils.get_total_norm(agent.parameters()))
+    return {name: require_finite(torch.as_tensor(loss)).item() for name, loss in losses.items()}
+
+
 def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Evaluator, agent: RegularAgent) -> None:
     parts: dict[str, Any] = {"schedule": schedule, "evaluator": evaluator, "agent": agent, "run": run}
     record: dict[str, Any] = {"losses": {}}
 
     def save() -> None:
+        record["losses"] = checked(agent, record["losses"])
         with run.replacing(CHECKPOINT) as file:
             torch.save({name: part.state_dict() for name, part in parts.items()} | {"record": record}, file)
 
@@ -767,13 +872,16 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
         while not schedule.finished:  # a turn is one round or one step, so a stop is never far off
             if agent.update_due:
                 record["losses"] = agent.update()
+                run.lap("update")
             else:
                 actions = agent.act()
                 observations, rewards, terminated, truncated, _ = schedule.step(actions)
                 new = agent.episodes.advance(actions, agent.states.encode(observations), rewards, terminated, truncated)
                 agent.observe(new)
+                run.lap("step" if agent.status.rounds else "exploration")
 
             if evaluator.due and (agent.status.rounds or evaluator.phase_ended):  # not during the first random steps
+                record["losses"] = checked(agent, record["losses"])
                 evaluation = evaluator.record(agent.evaluation_policy)
                 speed = {"charts/SPS": schedule.global_step / run.wall_seconds}
                 row = run.log(schedule.global_step, evaluation.metrics | speed | record["losses"])
@@ -784,6 +892,7 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
                 if args.capture_video and evaluator.phase_ended:
                     row["video"] = run.save_video(f"phase{schedule.phase}", evaluation.video)
                 track(row)
+                run.lap("evaluation")
 
             progress.show(work(schedule.global_step, agent.status.rounds), f"step {schedule.global_step:,}")
             if progress.stop_signal:
@@ -802,6 +911,7 @@ def main(args: Args) -> None:
         return report(run)
     check(args)
     device = pick_device(args.device)
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes huge pages for large tensors, on Linux
     torch.set_num_threads(args.threads or torch.get_num_threads())
     torch.manual_seed(args.seed)
     task = envs.Task(args.env, args.setup)

@@ -14,6 +14,7 @@ docs/planet.md lists the departures from the paper.
 
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
@@ -28,6 +29,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 import envs
 from envs.console import Progress, report, require_memory, say
@@ -200,17 +202,29 @@ def frame_encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -
     return layers, outputs or [flat, *widths][-1]
 
 
+class Spread(nn.ConvTranspose2d):
+    """A transposed convolution of a 1×1 image is a matrix product, and is much faster as one."""
+
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        kernels: Any = self.weight.permute(0, 2, 3, 1)  # [input, row, column, channel]
+        return ((input.flatten(1) @ kernels.flatten(1)).unflatten(1, kernels.shape[1:]) + self.bias).permute(0, 3, 1, 2)
+
+
 def frame_decoder(args: Args, inputs: int) -> nn.Sequential:
     depth, widths = args.cnn_depth, [args.coder_width] * args.coder_layers
     shape = (32 * depth, 1, 1) if depth else (args.channels, args.frame_size, args.frame_size)
     layers = nn.Sequential(mlp(inputs, widths, args.layer_norm, math.prod(shape)), nn.Unflatten(1, shape))
     if depth:  # 1 → 5 → 13 → 30 → 64 pixels
-        layers.extend([nn.ConvTranspose2d(32 * depth, 4 * depth, 5, 2), nn.ELU()])
+        layers.extend([Spread(32 * depth, 4 * depth, 5, 2), nn.ELU()])
         layers.extend([nn.ConvTranspose2d(4 * depth, 2 * depth, 5, 2), nn.ELU()])
         layers.extend(
             [nn.ConvTranspose2d(2 * depth, depth, 6, 2), nn.ELU(), nn.ConvTranspose2d(depth, args.channels, 6, 2)]
         )
     return layers
+
+
+def upload(values: Any, device: torch.device) -> Tensor:
+    return torch.as_tensor(values).to(device, non_blocking=True)
 
 
 class Pixels(nn.Module):
@@ -230,8 +244,8 @@ class Pixels(nn.Module):
         column = np.asarray(Image.fromarray(frames.reshape(-1, side, 3)).convert(mode).reduce(side // self.size))
         return column.reshape(len(frames), self.size, self.size, -1).transpose(0, 3, 1, 2).copy()
 
-    def forward(self, frames: np.ndarray) -> Tensor:
-        pixels = torch.from_numpy(frames).to(self.centre.device)
+    def forward(self, frames: np.ndarray | Tensor) -> Tensor:
+        pixels = upload(frames, self.centre.device)
         if self.bin_width > 1:
             pixels = pixels - pixels % self.bin_width + self.bin_width * torch.rand_like(pixels, dtype=torch.float32)
         return pixels.float().sub_(self.centre).div_(self.scale)
@@ -311,6 +325,18 @@ class WorldModel(nn.Module):
 UNFILED = -1  # the label of a step whose frame is learned from, but whose reward is not
 
 
+def pick(frames: Tensor, index: Any) -> Tensor:
+    """`frames[index]`, wherever the frames are kept, and a whole frame at a time."""
+    flat = np.ravel_multi_index(index if isinstance(index, tuple) else (index,), frames.shape[:-3])
+    return frames.flatten(0, -4).index_select(0, upload(flat.ravel(), frames.device)).unflatten(0, flat.shape)
+
+
+def mean_frame(frames: Tensor) -> Tensor:
+    """In parts, because a sum converts all its bytes first."""
+    frames = frames.flatten(0, -4)
+    return sum((part.sum(0) for part in frames.split(256)), frames.new_zeros(())).double() / len(frames)
+
+
 class Batch(NamedTuple):
     frames: Tensor  # [time, batch, channel, size, size]
     actions: Tensor  # [time, batch, action]
@@ -332,7 +358,7 @@ class LocalReplay:
 
     def __init__(self, args: Args, capacity: int, action_size: int, zeros: Callable) -> None:
         self.args, most = args, capacity * args.num_envs  # pages that are never written take no memory
-        self.frames = zeros((most, args.channels, args.frame_size, args.frame_size), np.uint8)
+        self.frames = torch.as_tensor(zeros((most, args.channels, args.frame_size, args.frame_size), np.uint8))
         self.actions, self.rewards = np.zeros((most, action_size), np.float32), np.zeros(most, np.float32)
         self.ids, self.points = np.zeros(most, np.int64), np.zeros((most, args.embedding_size), np.float32)
         self.labels = np.zeros(most, np.int8)  # 0 for a step that is remembered, else UNFILED
@@ -353,7 +379,8 @@ class LocalReplay:
             self.first_rows.append(self.size)
         self.held += self.args.num_envs
         new = self.newest
-        self.frames[new], self.actions[new], self.rewards[new], self.labels[new] = frames, actions, rewards, UNFILED
+        self.frames[new] = upload(frames, self.frames.device)
+        self.actions[new], self.rewards[new], self.labels[new] = actions, rewards, UNFILED
         self.ids[new] = self.size * self.args.num_envs + np.arange(self.args.num_envs)
         self.size += 1
 
@@ -417,9 +444,8 @@ class LocalReplay:
         """A step's frame, action and reward are written once. Returns the rest, for the checkpoint."""
         if self.size > (start := self.saved_sizes[-1]):
             new = slice(np.searchsorted(self.ids[: self.held], start * self.args.num_envs), self.held)
-            run.save_arrays(
-                f"replay/{start:09}.npz", {name: getattr(self, name)[new] for name in (*self.STORED, "ids")}
-            )
+            stored = {name: getattr(self, name)[new] for name in (*self.STORED, "ids")}
+            run.save_arrays(f"replay/{start:09}.npz", stored | {"frames": stored["frames"].cpu().numpy()})
             self.saved_sizes.append(self.size)
         arrays = {name: torch.tensor(getattr(self, name)[: self.held]) for name in ("ids", "points", "labels")}
         counts = {
@@ -436,7 +462,8 @@ class LocalReplay:
                 written = np.load(file)
                 _, here, there = np.intersect1d(self.ids[: self.held], written["ids"], return_indices=True)
                 for name in self.STORED:
-                    getattr(self, name)[here] = written[name][there]
+                    array = torch.as_tensor(getattr(self, name))
+                    array[here] = upload(written[name][there], array.device)
 
 
 # ------------------------------------------------------------------------------------------------------------ Losses
@@ -491,17 +518,66 @@ def world_model_loss(model: WorldModel, batch: Batch, args: Args) -> tuple[Tenso
 
 def require_finite(values: Tensor) -> Tensor:
     if not values.isfinite().all():
-        raise FloatingPointError("a loss, gradient or embedding is not finite. The last checkpoint is kept")
+        raise FloatingPointError("a loss, weight or embedding is not finite. The last checkpoint is kept")
     return values
 
 
-def descend(optimiser: torch.optim.Optimizer, loss: Tensor, max_grad_norm: float = math.inf) -> None:
-    """One step on the optimiser's unfrozen parameters. No other parameter's gradient is computed."""
-    groups = [[p for p in group["params"] if p.requires_grad] for group in optimiser.param_groups]
-    optimiser.zero_grad()
-    loss.backward(inputs=[p for group in groups for p in group])
-    require_finite(sum((nn.utils.clip_grad_norm_(group, max_grad_norm) for group in groups), loss.detach()))
-    optimiser.step()
+def laid_out(weight: Tensor, gradient: Tensor) -> Tensor:
+    """The fused step pairs the two up by their place in memory."""
+    return gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
+
+
+@torch.no_grad()
+def adam_step(weights: list, gradients: list, state: list, lr: float, epsilon: float = 1e-8, decay: float = 0) -> None:
+    """`decay` is the share of each weight to remove, whatever the learning rate."""
+    means, squares, steps = ([moments[name] for moments in state] for name in ("exp_avg", "exp_avg_sq", "step"))
+    traced = torch.compiler.is_compiling()  # the compiler does its own fusing
+    how: dict[str, Any] = dict(fused=not traced, foreach=traced, capturable=traced, amsgrad=False, maximize=False)
+    rule: dict[str, Any] = dict(beta1=0.9, beta2=0.999, eps=epsilon, weight_decay=decay / lr)
+    adam(weights, gradients, means, squares, [], steps, lr=lr, decoupled_weight_decay=True, **how, **rule)
+
+
+class Adam:
+    """torch's Adam in its functional form, since an optimiser object would cut a compiled update into pieces."""
+
+    def __init__(self, args: Args, rates: dict[nn.Module, float], weight_decay: float = 0.0) -> None:
+        self.args, self.weight_decay, self.rates = args, weight_decay, list(rates.values())
+        self.weights = [weight for network in rates for weight in network.parameters()]
+        self.owners = [owner for owner, network in enumerate(rates) for _ in network.parameters()]
+        self.state = [
+            {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight), "step": weight.new_zeros(())}
+            for weight in self.weights
+        ]
+        for moments in self.state:
+            for tensor in moments.values():
+                torch._dynamo.mark_static_address(tensor)  # so that a CUDA graph may change it in place
+
+    def descend(self, *losses: Tensor) -> None:
+        """One clipped step of each network on a loss of its own. Frozen and unused weights are left alone."""
+        for owner, (loss, lr) in enumerate(zip(losses, self.rates, strict=True)):
+            free = [i for i, weight in enumerate(self.weights) if weight.requires_grad and self.owners[i] == owner]
+            found = torch.autograd.grad(loss, [self.weights[i] for i in free], allow_unused=True)
+            used = {i: laid_out(self.weights[i], each) for i, each in zip(free, found, strict=True) if each is not None}
+            scale = (self.args.max_grad_norm / (nn.utils.get_total_norm([*used.values()]) + 1e-6)).clamp(max=1)
+            weights, gradients = [self.weights[i] for i in used], list(torch._foreach_mul([*used.values()], scale))
+            adam_step(weights, gradients, [self.state[i] for i in used], lr, self.args.adam_epsilon, self.weight_decay)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"state": dict(enumerate(self.state))}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Weights that it leaves out start afresh."""
+        for index, moments in enumerate(self.state):
+            for name, tensor in moments.items():
+                tensor.copy_(torch.as_tensor(saved["state"].get(index, {}).get(name, 0)))
+
+
+def compiled(function: Callable, args: Args, device: torch.device) -> Callable:
+    """With --compile one graph, gradients and Adam included, which a GPU replays with a single launch."""
+    if not args.compile:
+        return function
+    torch._dynamo.config.trace_autograd_ops = True
+    return torch.compile(function, mode="reduce-overhead" if device.type == "cuda" else None, fullgraph=True)
 
 
 def fit(network: nn.Module, lr: float, batches: np.ndarray, loss: Callable[[np.ndarray], Tensor]) -> None:
@@ -509,7 +585,9 @@ def fit(network: nn.Module, lr: float, batches: np.ndarray, loss: Callable[[np.n
     optimiser = torch.optim.Adam(network.parameters(), lr, fused=True)
     decay = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, len(batches))
     for batch in batches:
-        descend(optimiser, loss(batch))
+        optimiser.zero_grad()
+        require_finite(loss(batch)).backward()
+        optimiser.step()
         decay.step()
 
 
@@ -589,21 +667,17 @@ class LoFoAgent(nn.Module):
         self.model = WorldModel(args, action_size)
         self.register_buffer("state", torch.zeros(args.num_envs, self.model.state_size))
         self.register_buffer("plan", torch.zeros(args.horizon, args.num_envs, action_size))
-        self.to(device)
-        self.model_optimiser = torch.optim.Adam(
-            self.model.parameters(), args.model_lr, eps=args.adam_epsilon, fused=True
-        )
-        mode = "reduce-overhead" if device.type == "cuda" else None
-        compiled = torch.compile(mode=mode, fullgraph=True) if args.compile else lambda function: function
-        self.model_loss: Callable = compiled(world_model_loss)
-        self.imagined_returns: Callable = compiled(imagined_returns)
+        self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model_optimiser = Adam(args, {self.model: args.model_lr})
+        self.learn_model = compiled(self._learn_model, args, device)
+        self.imagined_returns = compiled(imagined_returns, args, device)
 
     def tensor(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self.device)
+        return upload(values, self.device)
 
     @torch.no_grad()
     def decide(
-        self, state: Tensor, plan: Tensor, decisions: int, actions: np.ndarray, frames: np.ndarray
+        self, state: Tensor, plan: Tensor, decisions: int, actions: np.ndarray, frames: Any
     ) -> tuple[Tensor, Tensor]:
         """The state after these actions led to these frames, and a new plan from there."""
         args, rssm, reward = self.args, self.model.rssm, self.model.reward
@@ -631,7 +705,7 @@ class LoFoAgent(nn.Module):
             self.state * (not first), self.plan, decisions, last, self.replay.frames[row]
         )
         actions = self.plan[0]
-        return (actions + self.args.action_noise * torch.randn_like(actions)).clamp(-1, 1).cpu().numpy()
+        return require_finite(actions + self.args.action_noise * torch.randn_like(actions)).clamp(-1, 1).cpu().numpy()
 
     @contextmanager
     def evaluation_policy(self) -> Iterator[envs.Policy]:
@@ -683,7 +757,7 @@ class LoFoAgent(nn.Module):
 
     @torch.no_grad()
     def remember(self, steps: np.ndarray) -> None:
-        points = require_finite(self.embedding(self.pixels(self.replay.frames[steps])))
+        points = require_finite(self.embedding(self.pixels(pick(self.replay.frames, steps))))
         self.replay.remember(steps, points.cpu().numpy())
 
     def learn_locality(self) -> None:
@@ -694,7 +768,7 @@ class LoFoAgent(nn.Module):
 
         def loss(batch: np.ndarray) -> Tensor:
             chosen = np.concatenate([batch - args.num_envs, batch, self.rng.choice(steps, 128)])
-            embedded = self.embedding(self.pixels(replay.frames[chosen]))
+            embedded = self.embedding(self.pixels(pick(replay.frames, chosen)))
             here, there, elsewhere = embedded.tensor_split([len(batch), 2 * len(batch)])
             return locality_loss(here, there, elsewhere, args)
 
@@ -711,7 +785,7 @@ class LoFoAgent(nn.Module):
     def end_random_steps(self) -> None:
         args, status = self.args, self.status
         if args.subtract_mean_frame:
-            self.pixels.centre.copy_(torch.from_numpy(self.replay.frames[: self.replay.held].mean(0)))
+            self.pixels.centre.copy_(mean_frame(self.replay.frames[: self.replay.held]))
         self.learn_locality()
         status.update_credit = args.pretrain_updates * args.train_every
 
@@ -719,17 +793,21 @@ class LoFoAgent(nn.Module):
     def update_due(self) -> bool:
         return self.status.update_credit >= self.args.train_every
 
-    def update(self) -> dict[str, float]:
+    def _learn_model(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+        loss, states, losses = world_model_loss(self.model, batch, self.args)
+        self.model_optimiser.descend(loss)
+        return states, {name: term.detach() for name, term in losses.items()}
+
+    def update(self) -> dict[str, Tensor]:
         args, replay, status = self.args, self.replay, self.status
         torch.compiler.cudagraph_mark_step_begin()
         steps = replay.sample(args.batch_size, self.rng)
         others = (self.tensor(values[steps]) for values in (replay.actions, replay.rewards, replay.labels))
-        batch = Batch(self.pixels(replay.frames[steps]), *others)
-        loss, _, losses = self.model_loss(self.model, batch, args)
-        descend(self.model_optimiser, loss, args.max_grad_norm)
+        batch = Batch(self.pixels(pick(replay.frames, steps)), *others)
+        _, losses = self.learn_model(batch)
         status.updates += 1
         status.update_credit -= args.train_every
-        return {f"losses/{name}": value.item() for name, value in losses.items()}
+        return {f"losses/{name}": loss.clone() for name, loss in losses.items()}  # a CUDA graph reuses its outputs
 
     def get_extra_state(self) -> dict[str, Any]:
         """What a checkpoint needs besides the networks and the replay."""
@@ -772,6 +850,13 @@ def memory_needs(args: Args, capacity: int, weights: int) -> dict[str, float]:
     floats += 10 * getattr(args, "embedding_batch_size", 0) ** 2  # of an agent that has an embedding
     per_step = 64 + pixels * (not args.replay_on_disk)
     return {"replay": capacity * args.num_envs * per_step, "networks and libraries": 0.7e9 + 4 * floats}
+
+
+def zeros_near(device: torch.device, shape: tuple[int, ...], dtype: type) -> np.ndarray | Tensor:
+    """The replay's frames go on the GPU if they leave half of its free memory."""
+    if device.type == "cuda" and math.prod(shape) < torch.cuda.mem_get_info(device)[0] / 2:
+        return torch.zeros(shape, dtype=torch.uint8, device=device)
+    return np.zeros(shape, dtype)
 
 
 def require_wandb_account() -> None:
@@ -827,11 +912,18 @@ def restore(run: envs.Run, parts: dict[str, Any]) -> dict[str, Any]:
     return checkpoint
 
 
+def checked(agent: nn.Module, losses: dict[str, Any]) -> dict[str, float]:
+    """The losses as numbers, if they and the weights are finite. It waits for the device, which no update does."""
+    require_finite(nn.utils.get_total_norm(agent.parameters()))
+    return {name: require_finite(torch.as_tensor(loss)).item() for name, loss in losses.items()}
+
+
 def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Evaluator, agent: LoFoAgent) -> None:
     parts: dict[str, Any] = {"schedule": schedule, "evaluator": evaluator, "agent": agent}
     record: dict[str, Any] = {"losses": {}}
 
     def save() -> None:
+        record["losses"] = checked(agent, record["losses"])
         checkpoint = {name: part.state_dict() for name, part in parts.items()}
         with run.replacing(CHECKPOINT) as file:
             torch.save(
@@ -859,12 +951,15 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
         while not schedule.finished:  # A turn is one update or one step, so a stop is never far off.
             if agent.update_due:
                 record["losses"] = agent.update()
+                run.lap("update")
             else:
                 actions = agent.act()
                 observations, _, _, truncated, info = schedule.step(actions)
                 agent.observe(actions, observations, info["last_reward"], truncated)
+                run.lap("step" if agent.status.updates else "exploration")
 
             if evaluator.due and (agent.status.updates or evaluator.phase_ended):  # not during the first random steps
+                record["losses"] = checked(agent, record["losses"])
                 with agent.evaluation_policy() as policy:
                     evaluation = evaluator.record(policy)
                 speed = {"charts/SPS": schedule.global_step / run.wall_seconds}
@@ -876,6 +971,7 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
                 if args.capture_video and evaluator.phase_ended:
                     row["video"] = run.save_video(f"phase{schedule.phase}", evaluation.video)
                 track(row)
+                run.lap("evaluation")
 
             progress.show(work(schedule.global_step, agent.status.updates), f"step {schedule.global_step:,}")
             if progress.stop_signal:
@@ -894,6 +990,7 @@ def main(args: Args) -> None:
         return report(run)
     check(args)
     device = pick_device(args.device)
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes huge pages for large tensors, on Linux
     torch.set_num_threads(args.threads or torch.get_num_threads())
     torch.set_float32_matmul_precision(args.matmul_precision)
     torch.manual_seed(args.seed)
@@ -921,10 +1018,9 @@ def main(args: Args) -> None:
             require_wandb_account()
         with run:
             say(f"{run.algo} on {args.env}, {args.setup}, {args.preset}, seed {args.seed}, {device}: {run.folder}")
-            zeros = run.zeros_on_disk if args.replay_on_disk else np.zeros
-            train(
-                args, run, schedule, evaluator, LoFoAgent(args, action_size, schedule.max_observations, device, zeros)
-            )
+            zeros = run.zeros_on_disk if args.replay_on_disk else partial(zeros_near, device)
+            agent = LoFoAgent(args, action_size, schedule.max_observations, device, zeros)
+            train(args, run, schedule, evaluator, agent)
     report(run)
 
 

@@ -274,6 +274,12 @@ def draw_luck(streams: list[np.random.Generator], steps: int, args: Args, maze: 
 STEPS_AT_ONCE = 50  # random numbers are drawn for this many
 
 
+@torch.inference_mode()  # torch.func.grad still takes its gradient
+def take_steps(take_step: Callable, drawn: list[np.ndarray], device: torch.device) -> None:
+    for luck in zip(*(torch.from_numpy(each).to(device) for each in drawn), strict=True):  # Alg. 1, line 2
+        take_step(*luck)
+
+
 def pick_device(name: str) -> torch.device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     name = {"auto": "cuda:0" if gpus else "cpu", "cuda": "cuda:0"}.get(name, name)
@@ -381,11 +387,9 @@ def train(args: Args, run: envs.Run, maze: TMaze, device: torch.device) -> None:
         while step < args.total_steps:
             to_quarter = min(quarter for quarter in quarters if quarter > step) - step
             count = min(STEPS_AT_ONCE, to_quarter, args.log_every - step % args.log_every)
-            drawn = (torch.from_numpy(each).to(device) for each in draw_luck(streams, count, args, maze))
-            with torch.inference_mode():  # torch.func.grad still takes its gradient
-                for luck in zip(*drawn, strict=True):  # Alg. 1, line 2
-                    take_step(*luck)
+            take_steps(take_step, draw_luck(streams, count, args, maze), device)
             step += count
+            run.lap(f"{count} steps")
 
             if step in quarters:
                 history["priorities"].append(by_pair(learners.logits.softmax(-1)))

@@ -36,7 +36,8 @@ def report(run: Run) -> None:
     """Print a finished run's summary, ending with its verdict."""
     say(f"results in {run.folder}")
     for name, value in sorted((run.summary or {}).items(), key=lambda item: item[0] == "verdict"):
-        say(f"{name}: {'none' if value is None else round(value, 3) if isinstance(value, float) else value}")
+        if name != "timings":
+            say(f"{name}: {'none' if value is None else round(value, 3) if isinstance(value, float) else value}")
 
 
 class Progress:

@@ -51,7 +51,7 @@ class ReacherLoCA(LoCAVectorEnv):
         model = build_model(self.green_t2)
         self.physics = Batch(model, num_envs, nthread=1)
         self.angles, self.velocities, self.torques = (self.physics.bind(name) for name in ("qpos", "qvel", "ctrl"))
-        self.trapped = np.zeros(num_envs, bool)
+        self.distances = np.ones((num_envs, 2))  # from the fingertip to each target
         self.t1_angles = np.full(num_envs, T1_ANGLE)
         self.renderer = RENDERERS[renderer](model)
         self.renderer.place_targets(self.t1_angles)
@@ -64,6 +64,10 @@ class ReacherLoCA(LoCAVectorEnv):
     def pose(self) -> np.ndarray:
         """The angles, with the world turned until T1 is at T1_ANGLE. Nothing but the picture depends on that turn."""
         return self.angles - (self.t1_angles - T1_ANGLE)[:, None] * [1, 0]
+
+    @property
+    def trapped(self) -> np.ndarray:
+        return self.distances[:, 0] <= ZONE_RADIUS
 
     def observe(self) -> np.ndarray:
         return self.renderer(self.angles)
@@ -99,16 +103,17 @@ class ReacherLoCA(LoCAVectorEnv):
 
     def _place(self, which: np.ndarray, states: np.ndarray) -> None:
         self.angles[which], self.velocities[which] = states[..., :2], states[..., 2:4]
-        self.trapped = in_zone(self.pose)
+        self.distances = np.abs(fingertip(self.pose)[:, None] - TARGETS)
 
     def _move(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        self.torques[:], _ = self._slip(actions, self.trapped)
+        self.torques[:], _ = self._slip(actions, trapped := self.trapped)
         before = self.angles.copy()
         self.physics.step()
-        blocked = self.trapped & ~in_zone(self.pose)
-        self.angles[blocked], self.velocities[blocked] = before[blocked], 0
         distances = np.abs(fingertip(self.pose)[:, None] - TARGETS)  # [env, target]
-        self.trapped = distances[:, 0] <= ZONE_RADIUS
+        blocked = (trapped & (distances[:, 0] > ZONE_RADIUS))[:, None]
+        for now, then in [(self.angles, before), (self.velocities, 0), (distances, self.distances)]:
+            np.copyto(now, then, where=blocked)
+        self.distances = distances
         return distances <= REWARD_RADIUS, np.zeros(self.num_envs, bool)
 
     def close_extras(self, **_: Any) -> None:

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from functools import cache
+from itertools import pairwise
 
 import mujoco
 import numpy as np
@@ -24,6 +25,9 @@ class BuiltinRenderer:
         height = model.camera("fixed").pos[2] - model.body("arm").pos[2]
         self.pixels_per_metre = SIZE / 2 / (height * np.tan(np.radians(model.camera("fixed").fovy[0] / 2)))
         self.colours = {name: 255 * model.material(name).rgba[:3] for name in ("self", "effector", *TARGET_NAMES)}
+        self.arm_colours = np.array([self.colours[name] for name in ("self", "self", "effector")])
+        side = np.arange(self.WINDOW, dtype=np.float32)
+        self.window = (side + 1j * side[:, None]).ravel()
 
         offset = np.abs(np.arange(SIZE) - (SIZE - 1) / 2)
         floor = np.array([47, 94, 141]) * (1 - 0.0076 * np.hypot(offset, offset[:, None]))[..., None]
@@ -38,40 +42,43 @@ class BuiltinRenderer:
         t1, t2 = targets(t1_angles).T
         discs = [(t1, TARGET_RADIUS, self.colours["target"]), (t2, TARGET_RADIUS, self.colours["target2"])]
         for centres, radius, colour in [*discs, (0 * t1, 0.011, np.array([125, 190, 255]))]:
-            pixels, cover = self._draw(self.scenery, centres, centres, radius, colour)
+            pixels, cover = self._draw(self.scenery, centres[None], centres[None], radius, colour[None])
             self.arm_visible[pixels] *= 1 - cover
 
     def __call__(self, angles: np.ndarray) -> np.ndarray:
         upper, lower = LINK * np.exp(1j * angles.cumsum(1)).T
-        frames = self.scenery.copy()
-        self._draw(frames, 0 * upper, upper, self.ARM_RADIUS, self.colours["self"])
-        self._draw(frames, upper, upper + lower * (0.1 / LINK), self.ARM_RADIUS, self.colours["self"])
-        self._draw(frames, upper + lower, upper + lower, self.ARM_RADIUS, self.colours["effector"])
+        frames, tip = self.scenery.copy(), upper + lower
+        starts, ends = np.array([[0 * upper, upper, tip], [upper, upper + lower * (0.1 / LINK), tip]])
+        self._draw(frames, starts, ends, self.ARM_RADIUS, self.arm_colours)
         return frames.reshape(-1, SIZE, SIZE, 3)
 
     def _draw(
-        self, frames: np.ndarray, start: np.ndarray, end: np.ndarray, radius: float, colour: np.ndarray
+        self, frames: np.ndarray, start: np.ndarray, end: np.ndarray, radius: float, colours: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Paint one capsule on each frame of [frame × row × column, 3]. Return the pixels touched and their cover."""
-        radius *= self.pixels_per_metre
-        start, end = (self.pixels_per_metre * point.conj() + (SIZE - 1) / 2 * (1 + 1j) for point in (start, end))
-        corner = np.round((start + end) / 2 - (self.WINDOW - 1) / 2 * (1 + 1j))
-        heading, length = np.exp(1j * np.angle(end - start)), np.abs(end - start)
-        side = np.arange(self.WINDOW, dtype=np.float32)
-        window = (side + 1j * side[:, None]).ravel()
+        """Paint capsules, [capsule, frame], in order on [frame × row × column, 3]. Return their pixels and cover."""
+        count, reach = start.shape[1], radius * self.pixels_per_metre + 0.5
+        start, end = self.pixels_per_metre * np.array([start, end]).reshape(2, -1).conj() + (SIZE - 1) / 2 * (1 + 1j)
+        corner, along = np.rint((start + end) / 2 - (self.WINDOW - 1) / 2 * (1 + 1j)), end - start
+        heading = np.exp(1j * np.arctan2(along.imag, along.real)).astype(np.complex64)
 
-        # Pixel centres in the capsule's own axes, [frame, window]
-        local = (window + (corner - start).astype(np.complex64)[:, None]) / heading.astype(np.complex64)[:, None]
-        beyond = local.real - np.clip(local.real, 0, length.astype(np.float32)[:, None])
+        # Pixel centres in the capsule's own axes, [capsule × frame, window]
+        local = (self.window + (corner - start).astype(np.complex64)[:, None]) / heading[:, None]
+        beyond = local.real - np.minimum(np.maximum(local.real, 0), np.abs(along).astype(np.float32)[:, None])
         squared = beyond**2 + local.imag**2
-        frame, cell = np.nonzero(squared < (radius + 0.5) ** 2)
-        distance, position = np.sqrt(squared[frame, cell]), corner[frame] + window[cell]
-        pixel = (position.imag * SIZE + position.real).astype(int) + frame * SIZE * SIZE
+        row, cell = (inside := squared < reach**2).nonzero()
+        distance, position, (capsule, frame) = (
+            np.sqrt(squared[inside]),
+            corner[row] + self.window[cell],
+            divmod(row, count),
+        )
+        pixel = (position.imag * SIZE + position.real).astype(int) + frame * (SIZE * SIZE)
 
-        cover = np.minimum(radius + 0.5 - distance, 1) * self.arm_visible[pixel]
-        light = 0.55 + 1.35 * np.sqrt(1 - (distance / (radius + 0.5)) ** 2)
-        under = frames[pixel]
-        frames[pixel] = under + cover[:, None] * (np.minimum(light[:, None] * colour, 255) - under)
+        cover = np.minimum(reach - distance, 1) * self.arm_visible[pixel]
+        light = 0.55 + 1.35 * np.sqrt(1 - (distance / reach) ** 2)
+        paint = np.minimum(light[:, None] * colours.take(capsule, 0), 255)
+        for first, last in pairwise([0, *np.bincount(capsule).cumsum().tolist()]):
+            under = frames.take(pixel[first:last], 0)
+            frames[pixel[first:last]] = under + cover[first:last, None] * (paint[first:last] - under)
         return pixel, cover
 
     def close(self) -> None:
@@ -82,7 +89,7 @@ class MujocoRenderer:
     """dm_control's own frames."""
 
     def __init__(self, model: mujoco.MjModel) -> None:
-        os.environ["MUJOCO_GL"] = _working_backend()  # dm_control reads it on import
+        os.environ["MUJOCO_GL"] = working_backend()  # dm_control reads it on import
         from dm_control.mujoco import Physics, wrapper
 
         self.physics = Physics.from_model(wrapper.MjModel(copy.copy(model)))  # its targets are moved
@@ -113,7 +120,7 @@ def backends_to_try() -> list[str]:
 
 
 @cache
-def _working_backend() -> str:
+def working_backend() -> str:
     # A process can load only one back end, so each is tried in a process of its own.
     probe = "from dm_control.mujoco import Physics; Physics.from_xml_string('<mujoco/>').render(8, 8)"
     for backend in backends_to_try():

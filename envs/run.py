@@ -12,6 +12,7 @@ import tempfile
 import time
 import uuid
 import zipfile
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -90,6 +91,9 @@ class Run:
         self.folder = Path(flags.get("run_dir") or Path("runs") / name).expanduser()
         self.earlier_seconds, self.started = 0.0, time.monotonic()
         self.saved_at, self.earlier_cpu_seconds, self.earlier_peak = self.started, 0.0, 0.0
+        self.lap_started, self.laps = self.started, Counter[str]()
+        self.lap_totals: dict[str, float] = defaultdict(float)
+        self.latest_laps: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=1000))
         self._check_folder()
 
     def _check_folder(self) -> None:
@@ -159,13 +163,26 @@ class Run:
     def seconds_since_checkpoint(self) -> float:
         return time.monotonic() - self.saved_at
 
+    def lap(self, activity: str) -> None:
+        """Count the time since the last lap as one turn of this activity."""
+        now = time.monotonic()
+        seconds, self.lap_started = now - self.lap_started, now
+        self.laps[activity] += 1
+        self.lap_totals[activity] += seconds
+        self.latest_laps[activity].append(seconds)
+
     def log(self, global_step: int, metrics: Mapping[str, float]) -> dict[str, Any]:
         row = {"global_step": global_step, **metrics}
         self.metrics.write(json.dumps(row).encode() + b"\n")
         return row
 
     def finish(self, summary: Mapping[str, Any]) -> None:
-        self._write_json(SUMMARY, {**summary, **{name: round(cost, 2) for name, cost in self.costs.items()}})
+        costs = {name: round(cost, 2) for name, cost in self.costs.items()}
+        timings = {
+            name: {"count": count, "seconds": self.lap_totals[name], "median": float(np.median(self.latest_laps[name]))}
+            for name, count in self.laps.items()
+        }
+        self._write_json(SUMMARY, {**summary, **costs, "timings": timings})
 
     @contextmanager
     def replacing(self, name: str) -> Iterator[io.BytesIO]:
@@ -184,6 +201,7 @@ class Run:
             partial.unlink(missing_ok=True)
             raise UserError(f"cannot write {path}: {error.strerror}. What was saved before is intact") from None
         if name == CHECKPOINT:
+            self.lap("save" if self.laps else "start")  # a run begins with a save
             self.saved_at = time.monotonic()
 
     @contextmanager

@@ -10,7 +10,7 @@ import torch
 from envs.run import read_metrics, read_summary
 
 ROOT = Path(__file__).parent.parent
-COSTS = ("wall_seconds", "cpu_seconds", "peak_gigabytes")
+COSTS = ("wall_seconds", "cpu_seconds", "peak_gigabytes", "timings")
 
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")

@@ -30,6 +30,11 @@ class Domain:
     quick: Cost
     paper: Cost
 
+    @property
+    def scripts(self) -> list[str]:
+        """A script in algos/ joins the family that its name starts with."""
+        return sorted(path.stem for path in ALGOS.glob(f"{self.family}_*.py"))
+
 
 DOMAINS = [
     Domain("dyna_q", "mountaincar-loca", (5, 5), Cost(2, 0.8), Cost(1_000, 1.5)),
@@ -71,11 +76,10 @@ def folder_name(*parts: str) -> str:
 
 
 def loca_jobs(preset: str, setups: list[str], seeds: list[int], ablate: bool) -> Iterator[Job]:
-    """A script in algos/ joins the family that its name starts with."""
     for domain, setup in product(DOMAINS, setups):
         cost = {"quick": domain.quick, "paper": domain.paper, "smoke": SMOKE}[preset]
         count = {"quick": domain.seeds[setup != "loca"], "paper": 5, "smoke": 1}[preset]
-        for algo in sorted(path.stem for path in ALGOS.glob(f"{domain.family}_*.py")):
+        for algo in domain.scripts:
             ablations = ABLATIONS.get((algo, domain.env), []) if ablate and (preset, setup) == ("quick", "loca") else []
             for extra, seed in product(["", *ablations], seeds or range(1, count + 1)):
                 flags = f"--env {domain.env} --setup {setup} --preset {preset} --seed {seed} {extra}".strip()

@@ -85,20 +85,20 @@ def interval(samples: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 @cache
-def defaults(algo: str, choices: str) -> dict[str, Any]:
-    """What a script of this checkout would use, given its choices as JSON. Empty for a script that is not here."""
+def defaults(algo: str, **chosen: Any) -> dict[str, Any]:
+    """What a script of this checkout would use, given these choices. Empty for a script that is not here."""
     if algo not in {path.stem for path in ALGOS.glob("*.py")}:
         return {}
-    script, chosen = importlib.import_module(f"algos.{algo}"), json.loads(choices)
+    script = importlib.import_module(f"algos.{algo}")
     presets = getattr(script, "PRESETS", {})
-    args = script.Args(**preset_values(presets, chosen.get("preset"), chosen.get("env")) | chosen)
+    args = script.Args(**preset_values(presets, chosen.get("preset", ""), chosen.get("env", "")) | chosen)
     script.check(args)  # the T-maze's fills in its step size
     return {name: value for name, value in asdict(args).items() if name not in LAUNCH_FLAGS}
 
 
 def variant(algo: str, settings: dict[str, Any]) -> str:
     choices = {name: settings[name] for name in sorted(CHOICES - {"seed"}) if name in settings}
-    usual, flags = defaults(algo, json.dumps(choices)), []
+    usual, flags = defaults(algo, **choices), []
     for name, value in settings.items():
         if name not in CHOICES and usual.get(name, value) != value:
             values = [] if isinstance(value, bool) else value if isinstance(value, list) else [value]
@@ -123,6 +123,7 @@ def read_run(folder: Path) -> Record:
         raise UserError(f"{folder} has not finished")
     with reading(folder):
         algo, settings = config["algo"], config["settings"]
+        summary.pop("timings", None)
         record = Record(algo, config["id"], config["commit"], settings, variant(algo, settings), summary, {}, folder)
         if record.is_tmaze:
             best = [pair["total_reward"] for pair in summary["grid"]].index(summary["total_reward"])

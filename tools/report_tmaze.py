@@ -147,8 +147,9 @@ def every_run_table(records: list[Record]) -> str:
                 ]
             )
     return style.table(
-        "ε,Planning steps,Steps,Seeds,Agent,Step size,Meta step size,Total reward,Ceiling".split(","), rows
-    )  # noqa: SIM905
+        ["ε", "Planning steps", "Steps", "Seeds", "Agent", "Step size", "Meta step size", "Total reward", "Ceiling"],
+        rows,
+    )
 
 
 def sections(records: list[Record]) -> Iterator[str | tuple[str, Figure]]:

@@ -21,7 +21,7 @@ from tools.launch import finished, log_path, run_jobs
 class Args:
     """Run every experiment of both papers, and build the report. Run it again to carry on where it stopped.
 
-    Options after `--` go to sbatch. See also ./run_all.sh {demo,test,report,wandb,bench} --help.
+    Options after `--` go to sbatch. See also ./run_all.sh {demo,test,report,wandb,bench,cuda} --help.
     """
 
     preset: Literal["quick", "paper", "smoke"] = "quick"  # of every script

@@ -84,9 +84,12 @@ def plain(text: Any) -> str:
     return re.sub(r"([\\`*\[\]<>|&#~$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(str(text).split()))
 
 
+def table_row(cells: Iterable[Any]) -> str:
+    return "| " + " | ".join(map(plain, cells)) + " |"
+
+
 def table(header: list[str], rows: Iterable[Iterable[Any]]) -> str:
-    lines = ["| " + " | ".join(map(plain, row)) + " |" for row in [header, *rows]]
-    return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])
+    return "\n".join([table_row(header), "|" + "---|" * len(header), *map(table_row, rows)])
 
 
 def plus_minus(mean: Any, error: Any, digits: int) -> str:
