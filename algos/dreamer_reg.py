@@ -107,8 +107,8 @@ class Args:
     batch_size: Size = 26  # sequences in a batch
     sequence_length: Count = 10  # frames in a sequence
     opening_share: Fraction = 0.5  # share taken from the opening of an episode, where states vary most
-    blind_share: Fraction = 0.0  # share of the sequences whose later frames the model must predict without seeing them
     opening_length: Count = 25  # frames that count as the opening
+    blind_share: Fraction = 0.0  # share of the sequences whose later frames the model must predict without seeing them
     pretrain_updates: Natural = 6500  # updates straight after the first random steps
     model_only_updates: Natural = 6500  # how many of the first updates leave out the actor and the critic
     train_every: Count = 64  # steps per update from then on
@@ -127,8 +127,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         phase1_steps=2_880_000, phase2_steps=768_000, eval_every=64_000, eval_episodes=64,
         num_envs=64, random_steps=2_560_000,
         channels=3, coder_width=256, recurrent_size=128, latents=16, pixel_weight=6.0, reward_weight=30.0,
-        batch_size=22, sequence_length=12, blind_share=0.5, pretrain_updates=17_000, train_every=128, model_lr=1e-3,
-        width=192, model_only_updates=17_000, discount=0.98, reward_scale=0.02,
+        batch_size=22, sequence_length=12, blind_share=0.25, pretrain_updates=40_000, train_every=128, model_lr=1e-3,
+        width=192, model_only_updates=40_000,
         head_width=192,
     ),
     "paper": dict(  # Table 10, and the LoCA authors' DreamerV2

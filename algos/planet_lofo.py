@@ -122,8 +122,8 @@ class Args:
     batch_size: Size = 26  # sequences in a batch
     sequence_length: Count = 10  # frames in a sequence
     opening_share: Fraction = 0.5  # share taken from the opening of an episode, where states vary most
-    blind_share: Fraction = 0.0  # share of the sequences whose later frames the model must predict without seeing them
     opening_length: Count = 12  # frames that count as the opening
+    blind_share: Fraction = 0.0  # share of the sequences whose later frames the model must predict without seeing them
     pretrain_updates: Natural = 9000  # updates straight after the first random steps
     train_every: Count = 64  # steps per update from then on
     model_lr: Positive = 1.5e-3  # learning rate of the world model
@@ -137,7 +137,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick random-reacher-loca": dict(
         phase1_steps=5_184_000, phase2_steps=192_000, eval_every=32_000, num_envs=64, random_steps=5_120_000,
         channels=3, coder_width=256, recurrent_size=128, latents=16, pixel_weight=2.0, reward_weight=30.0,
-        batch_size=22, sequence_length=12, blind_share=0.5, pretrain_updates=17_000, train_every=128, model_lr=1e-3,
+        batch_size=22, sequence_length=12, blind_share=0.25, pretrain_updates=40_000, train_every=128, model_lr=1e-3,
         head_width=192,
         embedding_width=128, embedding_updates=5000,
     ),
