@@ -86,7 +86,7 @@ def test_a_row_holds_the_action_and_reward_that_led_to_its_frame():
         frames = np.broadcast_to(np.round(100 + 100 * shown).astype(np.uint8)[:, None, None, None], (2, 64, 64, 3))
         agent.observe(actions, frames.copy(), shown, truncated=np.full(2, step == 4))
     replay = agent.replay
-    assert replay.first_rows == [0, 6] and not replay.actions[[0, 6]].any() and replay.frames.dtype == np.uint8
+    assert replay.first_rows == [0, 6] and not replay.actions[[0, 6]].any() and replay.frames.dtype == torch.uint8
     np.testing.assert_array_equal(replay.rewards, replay.actions[..., 0])
     np.testing.assert_allclose(replay.frames[:, :, 0, 0, 0], 100 + 100 * replay.actions[..., 0], atol=0.51)
 

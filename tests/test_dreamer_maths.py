@@ -1,3 +1,4 @@
+import copy
 import math
 from functools import partial
 
@@ -158,3 +159,36 @@ def test_compiled_losses_have_no_graph_break_agree_with_eager_and_draw_fresh_noi
         )
     torch.testing.assert_close(*results)
     assert compiled() != compiled()
+
+
+def test_adam_is_torchs_with_clipping_and_decay_and_leaves_frozen_weights_alone():
+    ours = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 2), torch.nn.Conv2d(3, 1, 2)).to(memory_format=torch.channels_last)
+    ours[1].bias.requires_grad_(False)
+    theirs, args = copy.deepcopy(ours), dreamer.Args(max_grad_norm=0.5, adam_epsilon=1e-3)
+    adam = dreamer.Adam(args, {ours: 0.1}, weight_decay=0.01)
+    reference = torch.optim.AdamW(theirs.parameters(), 0.1, eps=1e-3, weight_decay=0.1)
+    for images in torch.randn(10, 4, 2, 3, 3):
+        adam.descend(ours(images).square().sum())
+        reference.zero_grad()
+        theirs(images).square().sum().backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
+        reference.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_spread_is_a_transposed_convolution():
+    layer, images = dreamer.Spread(6, 4, 5, 2), torch.randn(3, 6, 1, 1)
+    torch.testing.assert_close(layer(images), torch.nn.ConvTranspose2d.forward(layer, images))
+
+
+def test_a_sequence_that_goes_blind_stays_so_and_its_states_ignore_those_frames():
+    blind = dreamer.blind_steps(dreamer.Batch(None, None, torch.zeros(12, 4000), None), 0.25)
+    shares = blind.float().mean((1, 2))
+    assert (blind[1:] >= blind[:-1]).all() and not shares[:3].any()
+    assert shares[6:].tolist() == pytest.approx([0.25] * 6, abs=0.02)
+
+    frames = torch.randn(3, 1, 1, 16, 16, requires_grad=True)
+    model = dreamer.PartialWorldModel(dreamer.Args(**dreamer.PRESETS["smoke"]), 2)
+    states, _ = model.observe(frames, torch.zeros(3, 1, 2), torch.tensor([False, True, True]).view(3, 1, 1))
+    (gradient,) = torch.autograd.grad((states * torch.randn_like(states)).sum(), frames)
+    assert gradient.flatten(1).any(1).tolist() == [True, False, False]

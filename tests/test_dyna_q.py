@@ -8,6 +8,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from conftest import CAR, ROOM
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import tensor
@@ -19,7 +20,6 @@ from algos import dyna_q_pm_simimp as simimp
 from algos import dyna_q_reg as reg
 from envs import minigrid_room
 
-CAR, ROOM = "mountaincar-loca", "minigrid-loca"
 AGENTS = {reg: reg.RegularAgent, lofo: lofo.LoFoAgent, simimp: simimp.SimImpAgent, scimp: scimp.ScImpAgent}
 
 
@@ -200,16 +200,14 @@ def test_a_step_trains_its_own_head_and_no_other():
     assert [bool(head.weight.grad.any()) for head in model.reward_heads] == [True, False, True, False, False, False]
 
 
-@pytest.mark.parametrize("script", [reg, scimp])
-def test_losses_compile_without_a_graph_break_and_agree_with_eager(script):
-    agent, schedule = start(script, settings(script, random_steps=3000))
-    play(agent, schedule, lambda: agent.update_due)
-    (batch, labels), model, seen = agent.model_batches(), agent.model.network, agent.states.candidates
-    planning = agent.planner.q.network, (batch.states, torch.rand(len(labels), 3))
-    for network, inputs in [(model, (batch, labels, seen, False) if script is scimp else (batch, seen)), planning]:
-        torch.testing.assert_close(
-            torch.compile(network, backend="aot_eager", fullgraph=True)(*inputs), network(*inputs)
-        )
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=9))
+def test_computing_once_for_each_distinct_frame_changes_no_output_or_gradient(which):
+    layers = torch.nn.Linear(5, 4), torch.nn.Tanh()
+    frames, weights, found = torch.rand(4, 5)[which], torch.randn(len(which), 4), []
+    for network in (reg.OncePerRow(*layers), torch.nn.Sequential(*layers)):
+        output = network(frames)
+        found.append([output, *torch.autograd.grad((weights * output).sum(), list(network.parameters()))])
+    torch.testing.assert_close(*found)
 
 
 # ---------------------------------------------------------------------------------------------------- Partial models

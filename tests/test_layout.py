@@ -51,7 +51,7 @@ def test_the_same_name_is_the_same_code_among_siblings(family):
         lines = script.read_text().splitlines()
         for node in ast.parse(script.read_text()).body:
             name = node.targets[0].id if isinstance(node, ast.Assign) else getattr(node, "name", None)
-            if name not in (None, "Args", "check", "train", "main"):
+            if name not in (None, "Args", "PRESETS", "check", "train", "main"):
                 code = lines[
                     min(part.lineno for part in [node, *getattr(node, "decorator_list", [])]) - 1 : node.end_lineno
                 ]

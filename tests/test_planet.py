@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,10 +20,8 @@ class PointMass:
 
 def search(reward, starts, **changes):
     args = planet.Args(**planet.PRESETS["paper"] | changes)
-    start = torch.zeros(args.horizon, *starts.shape)
-    return planet.cross_entropy_method(
-        lambda plans: planet.imagined_returns(PointMass(), reward, starts, plans, args), start, args
-    )
+    returns = partial(planet.imagined_returns, PointMass(), reward, starts, args=args)
+    return planet.next_plan(returns, torch.zeros(args.horizon, *starts.shape), 0, args)
 
 
 def test_cem_finds_each_environments_known_optimum():
@@ -42,10 +41,18 @@ def test_the_tail_lets_a_short_plan_leave_a_small_reward_for_a_large_one(tail_st
 
 def test_imagined_returns_by_hand():
     plans = tensor([[1.0, -1], [0.5, 0]]).view(2, 1, 2, 1)  # from 10, one reaches 11 and 11.5, the other 9 and 9
-    returns = planet.imagined_returns(
-        PointMass(), lambda s: s[:, 0], tensor([[10.0]]), plans, planet.Args(tail_steps=2)
-    )
-    assert returns.tolist() == [[11 + 3 * 11.5, 9 + 3 * 9]]
+    args = planet.Args(action_cost=2)
+    returns = planet.imagined_returns(PointMass(), lambda s: s[:, 0], tensor([[10.0]]), plans, 2, args)
+    assert returns.tolist() == [[11 + 3 * 11.5 - 2 * 1.25, 9 + 3 * 9 - 2 * 1]]
+
+
+def test_after_the_searches_a_plan_moves_on_by_one_action_and_has_no_tail():
+    def returns(plans, tail_steps):
+        assert tail_steps == 0
+        return torch.zeros(plans.shape[1:3])
+
+    plan = planet.next_plan(returns, tensor([0.1, 0.5, -0.9]).view(3, 1, 1), 1, planet.Args(refine_deviation=1e-4))
+    assert plan.flatten().tolist() == pytest.approx([0.5, -0.9, 0], abs=1e-3)
 
 
 def test_kl_is_torchs_with_free_nats_for_each_step():

@@ -10,19 +10,18 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 import termios
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import ROOT, assert_same_run, command, environment, run_script, weights
+from conftest import ROOT, assert_same_run, command, environment, run_script, smoke_run, wandb_history, weights
 from PIL import Image
 
 import envs
 from algos import dreamer_pm_scimp as dreamer
-from envs.errors import short_errors
 from envs.flags import parse
 from envs.run import read_metrics, read_summary
 from tools.plot import learning_curve
@@ -32,9 +31,7 @@ def flags(*words):
     return parse(dreamer.Args, dreamer.PRESETS, [str(word) for word in words])
 
 
-def main(*words):
-    with short_errors():
-        dreamer.main(flags("--preset", "smoke", *words))
+main = partial(smoke_run, "dreamer_pm_scimp")
 
 
 def contents(folder):
@@ -265,22 +262,9 @@ def test_an_offline_run_keeps_its_id_and_steps_across_a_resume(finished, tmp_pat
     assert run_script("--run-dir", folder, **offline).returncode == 0  # the folder remembers --track
     assert_same_run(folder, finished[0])
 
-    parts, tracked = sorted(folder.glob("wandb/offline-run-*/*.wandb")), []
+    parts = sorted(folder.glob("wandb/offline-run-*/*.wandb"))
     assert [part.name for part in parts] == [f"run-{json.loads((folder / 'config.json').read_text())['id']}.wandb"] * 2
-    for part in parts:
-        reader = [
-            sys.executable,
-            "-m",
-            "wandb",
-            "leet",
-            "history",
-            part,
-            "--keys",
-            "global_step,eval/*,losses/*,charts/*",
-        ]
-        tracked += json.loads(subprocess.check_output(reader, env=environment(**offline)))["rows"]
-    rows = read_metrics(folder)
-    assert [{name: row[name] for name in local} for row, local in zip(tracked, rows, strict=True)] == rows
+    assert wandb_history(parts, tmp_path) == read_metrics(folder)
     assert len(list(folder.glob("wandb/offline-run-*/files/media/videos/*.gif"))) == 2
 
 

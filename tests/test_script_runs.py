@@ -1,61 +1,45 @@
 """Each LoCA script's own part in a run. What they share through envs/ is in test_runs.py."""
 
-import os
 import shutil
 import signal
 import subprocess
-from itertools import product
 from types import SimpleNamespace
 
 import pytest
-from conftest import assert_same_run, command, environment
-
-from algos import (
-    dreamer_lofo,
-    dreamer_reg,
-    dyna_q_lofo,
-    dyna_q_pm_scimp,
-    dyna_q_pm_simimp,
-    dyna_q_reg,
-    planet_lofo,
-    planet_pm_scimp,
-    planet_reg,
+from conftest import (
+    CAR,
+    EACH_SCRIPT,
+    RANDOM_ARM,
+    ROOM,
+    assert_same_run,
+    command,
+    environment,
+    smoke_run,
+    stop_at_each_row,
 )
-from envs.errors import short_errors
+
+from algos import dreamer_reg, dyna_q_lofo
 from envs.flags import parse
-from envs.run import Run, read_summary
-
-CAR, ROOM = "mountaincar-loca", "minigrid-loca"
-ARM, RANDOM_ARM = "reacher-loca", "random-reacher-loca"
-
-
-def main(script, *words):
-    with short_errors():
-        script.main(parse(script.Args, script.PRESETS, ["--preset", "smoke", *map(str, words)]))
+from envs.run import read_summary
 
 
 @pytest.mark.parametrize(
     ("script", "env"),
-    [
-        *product([dyna_q_reg, dyna_q_lofo, dyna_q_pm_simimp, dyna_q_pm_scimp], [CAR, ROOM]),
-        *product([dreamer_lofo, planet_reg, planet_pm_scimp], [ARM]),
-        *product([dreamer_reg, planet_lofo], [RANDOM_ARM]),
-    ],
-    ids=lambda each: getattr(each, "__name__", each),
+    [*EACH_SCRIPT, ("dyna_q_reg", ROOM), ("dyna_q_lofo", CAR), ("dyna_q_pm_simimp", ROOM), ("dyna_q_pm_scimp", CAR)],
 )
 def test_a_run_stopped_at_every_evaluation_equals_the_unbroken_one(script, env, tmp_path, monkeypatch, capsys):
     flags = "--env", env, "--setup", "loca2", "--capture-video"
-    main(script, *flags, "--run-dir", tmp_path / "whole")
+    smoke_run(script, *flags, "--run-dir", tmp_path / "whole")
     summary = read_summary(tmp_path / "whole")
     assert len(list(tmp_path.glob("whole/videos/phase*.gif"))) == 2
-    assert ("alarm_steps" in summary) == ("_pm_" in script.__name__)
+    assert ("alarm_steps" in summary) == ("_pm_" in script)
 
-    log, stops = Run.log, 0
+    stops = 0
     flags += ("--replay-on-disk",) * (env == RANDOM_ARM)  # which must change nothing
-    monkeypatch.setattr(Run, "log", lambda *row: os.kill(os.getpid(), signal.SIGTERM) or log(*row))
+    stop_at_each_row(monkeypatch)
     while not read_summary(tmp_path / "broken"):
         try:
-            main(script, *flags, "--run-dir", tmp_path / "broken")
+            smoke_run(script, *flags, "--run-dir", tmp_path / "broken")
         except SystemExit as stop:
             assert stop.code == 128 + signal.SIGTERM
             stops += 1
@@ -63,7 +47,7 @@ def test_a_run_stopped_at_every_evaluation_equals_the_unbroken_one(script, env, 
     assert_same_run(tmp_path / "broken", tmp_path / "whole")
 
     capsys.readouterr()
-    main(script, "--run-dir", tmp_path / "whole", "--evaluate")
+    smoke_run(script, "--run-dir", tmp_path / "whole", "--evaluate")
     assert f"phase 2: score {summary['phase2_score']:.3f}" in capsys.readouterr().out
 
 
@@ -89,13 +73,13 @@ def test_a_tracked_run_from_the_command_line_ends_with_its_verdict(tmp_path):
 )
 def test_an_impossible_run_names_the_cause(words, cause, tmp_path):
     with pytest.raises(SystemExit, match=cause):
-        main(dyna_q_reg, "--run-dir", tmp_path, *words.split())
+        smoke_run("dyna_q_reg", "--run-dir", tmp_path, *words.split())
 
 
-@pytest.mark.parametrize("script", [dyna_q_pm_simimp, dyna_q_pm_scimp], ids=lambda s: s.__name__)
+@pytest.mark.parametrize("script", ["dyna_q_pm_simimp", "dyna_q_pm_scimp"])
 def test_an_embedding_batch_that_cannot_fit_is_refused_at_once(script, tmp_path):
     with pytest.raises(SystemExit, match="4096 or less"):
-        main(script, "--run-dir", tmp_path, "--embedding-batch-size", "1e5")
+        smoke_run(script, "--run-dir", tmp_path, "--embedding-batch-size", "1e5")
     assert not list(tmp_path.iterdir())
 
 
@@ -107,7 +91,7 @@ def test_presets_follow_the_environment():
 def test_a_replay_that_the_disk_cannot_hold_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
     with pytest.raises(SystemExit, match="GB of disk"):
-        main(planet_reg, "--run-dir", tmp_path, "--replay-on-disk")
+        smoke_run("planet_reg", "--run-dir", tmp_path, "--replay-on-disk")
 
 
 def test_random_reachers_paper_replay_is_on_disk_and_not_counted_as_memory():

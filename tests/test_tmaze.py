@@ -1,12 +1,10 @@
-import os
-import signal
 import warnings
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from conftest import assert_same_run
+from conftest import assert_same_run, stop_at_each_row
 from gymnasium.utils.env_checker import check_env
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,7 +13,7 @@ from torch import tensor
 from algos import tmaze_adaptive_prioritization as ap
 from envs.errors import short_errors
 from envs.flags import parse
-from envs.run import Run, read_metrics, read_summary
+from envs.run import read_metrics, read_summary
 from envs.tmaze import NO_SLIP, RECORD, TMaze
 from tools import plain_tmaze
 
@@ -116,12 +114,7 @@ def test_the_meta_gradient_is_the_finite_difference_with_the_target_held_still(s
         return 3 * ap.expected_update(values, logits.softmax(-1), changes)
 
     def loss(logits):  # the target depends on the logits, as it does in Algorithm 3
-        return ap.meta_loss(
-            logits,
-            values,
-            changes,
-            target(logits),
-        )
+        return ap.meta_loss(logits, values, changes, target(logits))
 
     held = [
         [ap.meta_loss(logits + h, values, changes, target(logits)) for h in (nudge, -nudge)]
@@ -174,8 +167,7 @@ def test_a_stopped_run_resumes_from_its_folder_alone_and_equals_the_unbroken_one
     flags = "--total-steps 120 --log-every 50 --num-seeds 2 --step-size 0.1 1 --meta-step-size 0.01 0.1"
     main(tmp_path / "whole", flags)
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        log = Run.log
-        patch.setattr(Run, "log", lambda *row: os.kill(os.getpid(), signal.SIGTERM) or log(*row))
+        stop_at_each_row(patch)
         main(tmp_path / "broken", flags)
     main(tmp_path / "broken")
     assert_same_run(tmp_path / "broken", tmp_path / "whole")

@@ -87,7 +87,7 @@ def measure(algo: str, choices: dict[str, str], args: Args, replay: int = 1, com
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return ""
-    size, unit = next(pair for pair in [(3600, "h"), (1, "s"), (1e-3, "ms"), (1e-6, "µs")] if seconds >= pair[0])
+    size, unit = next((pair for pair in [(3600, "h"), (1, "s"), (1e-3, "ms")] if seconds >= pair[0]), (1e-6, "µs"))
     return f"{float(f'{seconds / size:.3g}'):,g} {unit}"
 
 

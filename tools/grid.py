@@ -29,6 +29,7 @@ class Domain:
     seeds: tuple[int, int]  # with `quick`, under LoCA and under the other setups. The paper's tables all say 5
     quick: Cost
     paper: Cost
+    first_seed: int = 1  # `quick` was tuned on any below it, and on those from 100 up
 
     @property
     def scripts(self) -> list[str]:
@@ -40,8 +41,8 @@ DOMAINS = [
     Domain("dyna_q", "mountaincar-loca", (5, 5), Cost(2, 0.8), Cost(1_000, 1.5)),
     Domain("dyna_q", "minigrid-loca", (3, 3), Cost(1.2, 0.8), Cost(15_000, 3)),
     Domain("dreamer", "reacher-loca", (3, 1), Cost(8, 1.3), Cost(50_000, 16)),
-    Domain("planet", "reacher-loca", (3, 1), Cost(15, 1.3), Cost(30_000, 8)),
-    Domain("dreamer", "random-reacher-loca", (1, 1), Cost(55, 5), Cost(130_000, 5)),
+    Domain("planet", "reacher-loca", (3, 1), Cost(15, 1.3), Cost(30_000, 8), first_seed=2),
+    Domain("dreamer", "random-reacher-loca", (1, 1), Cost(55, 5), Cost(130_000, 5), first_seed=2),
 ]
 SMOKE = Cost(0.2, 0.7)
 
@@ -81,7 +82,7 @@ def loca_jobs(preset: str, setups: list[str], seeds: list[int], ablate: bool) ->
         count = {"quick": domain.seeds[setup != "loca"], "paper": 5, "smoke": 1}[preset]
         for algo in domain.scripts:
             ablations = ABLATIONS.get((algo, domain.env), []) if ablate and (preset, setup) == ("quick", "loca") else []
-            for extra, seed in product(["", *ablations], seeds or range(1, count + 1)):
+            for extra, seed in product(["", *ablations], seeds or range(domain.first_seed, domain.first_seed + count)):
                 flags = f"--env {domain.env} --setup {setup} --preset {preset} --seed {seed} {extra}".strip()
                 yield Job(algo, domain.env, flags, folder_name(algo, domain.env, setup, extra, f"seed {seed}"), cost)
 

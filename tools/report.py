@@ -35,8 +35,9 @@ def main(folders: list[Path], /, out: Path = Path("report"), pdf: bool = False) 
         raise UserError(f"no finished run was found in {', '.join(map(str, folders)) or 'any folder: name one'}")
 
     out = out.expanduser()
-    if (out / "summary.csv").exists() and not (out / records.RECORDS).exists():
-        raise UserError(f"{out} holds a summary.csv that is not a report's: choose another --out")
+    for name in ("summary.csv", PAGE):
+        if (out / name).exists() and not (out / records.RECORDS).exists():
+            raise UserError(f"{out} holds a {name} that is not a report's: choose another --out")
     (out / "figures").mkdir(parents=True, exist_ok=True)
     records.save(found, {run.id: maps for run, maps in shown}, out)
     parts = ["# Report", f"Finished runs: {len(found)}."]

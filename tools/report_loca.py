@@ -196,8 +196,8 @@ def summary_table(compared: list[Experiment]) -> str:
 def sections(records: list[Record], shown: list[tuple[Record, dict]]) -> Iterator[str | tuple[str, Figure]]:
     yield "## Partial models"
     yield (
-        "Scores are shares of the optimal return. Bands and ± are 95% t intervals over seeds. Steps to adapt is the mean "
-        "over the runs that got there. Curves begin where the first random steps end."
+        "Scores are shares of the optimal return. Bands and ± are 95% t intervals over seeds. Steps to adapt is the "
+        "mean over the runs that got there. Curves begin where the first random steps end."
     )
     for preset, compared in group(experiments(records), lambda runs: runs[0].settings["preset"]).items():
         yield f"### With the {style.plain(preset)} preset"

@@ -1,4 +1,4 @@
-"""The T-maze part of the report: Figures 1 to 4 and Tables 2 to 7 of the prioritization paper, and what goes past it."""
+"""The T-maze part of the report: Figures 1 to 4 and Tables 2 to 7 of the prioritization paper, and more."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -44,7 +44,7 @@ def title(key: Setting) -> str:
 
 
 def comparisons(records: list[Record]) -> dict[Setting, list[Record]]:
-    """The runs with one pair of step sizes in each setting that has several. Q-learning does not plan, so it joins any."""
+    """Each setting's runs with one pair of step sizes, if it has several. Q-learning does not plan, so it joins any."""
     single = sorted(
         (each for each in records if len(each.summary["grid"]) == 1), key=lambda each: (style.agent(each), each.variant)
     )
@@ -78,10 +78,8 @@ def draw_maze(axes: Axes, record: Record, priorities: Any, text: str) -> None:
 
 def draw_totals(axes: Axes, key: Setting, runs: list[Record]) -> None:
     means, errors = zip(*(interval(run.summary["total_reward"]) for run in runs), strict=True)
-    names = [
-        f"{style.label(run).replace('-S', '-' + chr(10) + 'S').replace(' --', chr(10) + '--')}\n(n={len(run.summary['total_reward'])})"
-        for run in runs
-    ]
+    lines = (style.label(run).replace("-S", "-\nS").replace(" --", "\n--") for run in runs)
+    names = [f"{name}\n(n={len(run.summary['total_reward'])})" for name, run in zip(lines, runs, strict=True)]
     axes.bar(
         range(len(runs)), means, yerr=errors, capsize=3, color=[style.agent(run)[2] for run in runs], tick_label=names
     )

@@ -3,6 +3,7 @@
 import math
 import shlex
 import subprocess
+from itertools import starmap
 from pathlib import Path
 
 from envs.errors import UserError
@@ -28,11 +29,11 @@ done
 
 
 def array_script(jobs: list[Job], runs: Path, launch_flags: list[str]) -> str:
-    cases = (
-        f"  {index}) log={shlex.quote(str(log_path(job, runs)))}; command=({shlex.join(job.command(runs, *launch_flags))}) ;;"
-        for index, job in enumerate(jobs)
-    )
-    return SCRIPT.format(cases="\n".join(cases))
+    def case(index: int, job: Job) -> str:
+        log, command = shlex.quote(str(log_path(job, runs))), shlex.join(job.command(runs, *launch_flags))
+        return f"  {index}) log={log}; command=({command}) ;;"
+
+    return SCRIPT.format(cases="\n".join(starmap(case, enumerate(jobs))))
 
 
 def sbatch_command(jobs: list[Job], options: list[str]) -> list[str]:
