@@ -51,7 +51,7 @@ class Args:
     preset: Literal["quick", "paper", "smoke"] = "quick"  # any other flag beats the preset
     seed: Natural = 1  # seed of the agent, the environment and evaluation
     phase1_steps: Count = 832_000  # steps before the reward changes, summed over environments, before action repeat
-    phase2_steps: Natural = 96_000  # steps after it; 0 for a run with no change
+    phase2_steps: Natural = 192_000  # steps after it; 0 for a run with no change
     run_dir: Path | None = None  # by default a new folder in runs/; a run already there is resumed or reported
     evaluate: bool = False  # score the checkpoint in --run-dir instead of training
     device: str = "auto"  # auto, cpu, cuda or cuda:N

@@ -552,14 +552,14 @@ class Learner(nn.Module):
         self.network = network.to(device, memory_format=torch.channels_last)
         self.average: Any = copy.deepcopy(network).requires_grad_(False)
         self.optimiser, self.average_rate = Adam(network, lr), args.average_rate
-        self.averages = list(self.average.parameters())
+        self.averages: list[Tensor] = list(self.average.parameters())
         self.step = compiled(self._step, args, device)
 
     def _step(self, *inputs: Any) -> dict[str, Tensor]:
         losses = self.network(*inputs)
-        self.optimiser.descend(sum(losses.values()))
+        self.optimiser.descend(torch.stack([*losses.values()]).sum())
         with torch.no_grad():
-            torch._foreach_lerp_(self.averages, self.optimiser.weights, self.average_rate)
+            torch._foreach_lerp_(self.averages, [*self.optimiser.weights], self.average_rate)
         return {name: loss.detach() for name, loss in losses.items()}
 
     def learn(self, batches: Iterator[tuple], *common: Any) -> dict[str, Tensor]:

@@ -33,7 +33,7 @@ def reward_maps(task: Task, phase: int, expect: Expectation) -> Maps:
 
     def total(weights: np.ndarray) -> np.ndarray:
         edges = [np.linspace(axis.low, axis.high, axis.cells + 1) for axis in axes]
-        return np.histogram2d(*points.T, edges, weights=weights)[0].T
+        return np.histogramdd(points, edges, weights=weights)[0].T
 
     counts = total(np.ones(len(points)))
     counts[counts == 0] = np.nan

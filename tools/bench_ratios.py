@@ -45,7 +45,8 @@ def schedule_of(env: str, phase1_steps: int) -> envs.Schedule:
 def dyna_q_steps(schedule: envs.Schedule, random_steps: int, compile: bool) -> Iterator[None]:
     """Each item is one step of REG with the paper's settings, with its model learning and planning."""
     settings = preset_values(dyna_q_reg.PRESETS, "paper", schedule.task.env)
-    args = dyna_q_reg.Args(**settings | {"random_steps": random_steps, "compile": compile})
+    settings |= {"env": schedule.task.env, "random_steps": random_steps, "compile": compile}
+    args = dyna_q_reg.Args(**settings)
     observations, _ = schedule.reset(seed=0)
     agent = dyna_q_reg.RegularAgent(args, observations.shape[1:], torch.device("cpu"))
     agent.episodes.begin(agent.states.encode(observations))

@@ -61,7 +61,7 @@ class Record:
 
     def maps(self) -> dict[str, np.ndarray]:
         """Arrays named `phase1/true` and so on; empty if none were kept."""
-        found = {}
+        found: dict[str, np.ndarray] = {}
         for path in [*sorted(self.source.glob("maps/phase?.npz")), *self.source.glob(MAPS)]:
             with reading(path), np.load(path) as file:
                 prefix, phase = (f"{self.id}/", "") if path.name == MAPS else ("", f"{path.stem}/")

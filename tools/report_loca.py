@@ -54,6 +54,22 @@ def phases(runs: Experiment, name: str) -> Iterator[tuple[np.ndarray, np.ndarray
             yield parts[0][0], np.array([np.interp(parts[0][0], *part) for part in parts])
 
 
+def draw_optima(axes: Axes, pooled: list[Record]) -> float:
+    """Each phase's optimum, and the switch, for every schedule among the runs. Returns the highest optimum."""
+    schedules = group(pooled, lambda run: (run.settings["phase1_steps"], run.settings["phase2_steps"]))
+    levels: list[float] = []
+    for index, runs in enumerate(schedules.values()):
+        start = None
+        for steps, values in phases(runs, "optimum"):
+            label = "optimum" * (not levels)
+            levels.append(values.mean())
+            axes.hlines(levels[-1], start or steps[0], steps[-1], "black", linewidth=1, label=label)
+            if start:
+                axes.axvline(start, color="grey", linestyle=":", linewidth=1, label="switch" * (index == 0))
+            start = steps[-1]
+    return max(levels)
+
+
 def draw_curves(axes: Axes, compared: list[Experiment]) -> None:
     seen: Counter = Counter()
     for runs in compared:
@@ -61,20 +77,7 @@ def draw_curves(axes: Axes, compared: list[Experiment]) -> None:
         colour = style.agent(runs[0])[2]
         style.band(axes, steps, *interval(values), runs[0], seen[colour], f"{style.label(runs[0])} (n={len(runs)})")
         seen[colour] += 1
-    top = 0.0
-    for index, runs in enumerate(
-        group((runs for runs in compared), lambda runs: runs[0].settings["phase1_steps"]).values()
-    ):
-        pooled, start = [run for each in runs for run in each], None
-        longest = max(pooled, key=lambda run: run.curve["steps"][-1])
-        for steps, values in phases(
-            [run for run in pooled if run.settings["phase2_steps"] == longest.settings["phase2_steps"]], "optimum"
-        ):
-            first = index == 0 and start is None
-            axes.hlines(values.mean(), start or steps[0], steps[-1], "black", linewidth=1, label="optimum" * first)
-            if start:
-                axes.axvline(start, color="grey", linestyle=":", linewidth=1, label="switch" * (index == 0))
-            start, top = steps[-1], max(top, values.mean())
+    top = draw_optima(axes, [run for runs in compared for run in runs])
     _, setup, family, env = place(compared[0][0])
     axes.set(
         title=f"{family}, {env}, {setup}", xlabel="environment steps", ylabel="evaluation return", ylim=(0, 1.1 * top)

@@ -46,7 +46,7 @@ def upload(run: Record, project: str, entity: str | None) -> None:
 
 def panel_grid(compared: list[list[Record]], panels: list[Any]) -> wr.PanelGrid:
     """A run set for each experiment, chosen by id so that runs with other settings are never averaged in."""
-    sets, colours = [], {}
+    sets, colours = [], dict[Any, Any]()
     for runs in compared:
         name, group = style.label(runs[0]), wandb_group(runs[0].algo, runs[0].settings)
         sets.append(wr.Runset(name=name, filters=f"Metric('ID') in {[run.id for run in runs]!r}", groupby=["group"]))
