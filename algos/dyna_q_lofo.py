@@ -543,7 +543,9 @@ def compiled(function: Callable, args: Args, device: torch.device) -> Callable:
     if not args.compile:
         return function
     torch._dynamo.config.trace_autograd_ops = True
-    return torch.compile(function, mode="reduce-overhead" if device.type == "cuda" else None, fullgraph=True)
+    torch._dynamo.config.recompile_limit = 256  # learners share their code, and each needs a graph of its own sizes
+    mode = "reduce-overhead" if device.type == "cuda" else None
+    return torch.compile(function, mode=mode, fullgraph=True, dynamic=False)
 
 
 class Learner(nn.Module):

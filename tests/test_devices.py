@@ -28,13 +28,14 @@ def on_meta(agent):
         return copy.deepcopy(agent, {id(agent.device): META})
 
 
-@pytest.mark.parametrize(("script", "env"), EACH_SCRIPT)
-def test_updates_run_on_another_device_and_compile_to_a_few_whole_graphs_that_agree(script, env, tmp_path, monkeypatch):
+@pytest.fixture
+def eager(script, env, tmp_path, monkeypatch):
+    """A run, some of whose updates were also made on `meta`. Gives its folder and the devices of their losses."""
     (agent_class,) = (v for k, v in vars(importlib.import_module(f"algos.{script}")).items() if k.endswith("Agent"))
     update, calls, devices = agent_class.update, itertools.count(), set()
 
     def also_on_meta(agent):
-        if next(calls) % 11 == 0:
+        if next(calls) % 16 == 7:
             with torch.random.fork_rng([]):
                 devices.update(loss.device for loss in update(on_meta(agent)).values())
         return update(agent)
@@ -42,26 +43,33 @@ def test_updates_run_on_another_device_and_compile_to_a_few_whole_graphs_that_ag
     with monkeypatch.context() as patch:
         patch.setattr(agent_class, "update", also_on_meta)
         smoke_run(script, "--env", env, "--run-dir", tmp_path / "eager")
-    assert devices == {META}
+    return tmp_path / "eager", devices
 
+
+def first_losses(folder):
+    rows = ({name: row[name] for name in row if name.startswith("losses/")} for row in read_metrics(folder))
+    return next(filter(None, rows))
+
+
+@pytest.mark.parametrize(("script", "env"), EACH_SCRIPT)
+def test_updates_run_on_another_device_and_compile_whole_and_once(script, env, eager, tmp_path, monkeypatch):
+    assert eager[1] == {META}
+    if script.endswith("lofo"):  # it compiles the same code as REG
+        return
     graphs, compile = Counter(), torch.compile
 
-    def counting(function, mode, fullgraph):
+    def counting(function, mode, fullgraph, **options):
         def backend(graph, inputs):
-            graphs[getattr(function, "__self__", None), function.__name__] += 1
-            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+            graphs[function] += 1
+            return graph
 
         assert fullgraph  # so a break is an error
-        return compile(function, backend=backend, fullgraph=fullgraph)
+        return compile(function, backend=backend, fullgraph=fullgraph, **options)
 
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", counting)
     smoke_run(script, "--env", env, "--run-dir", tmp_path / "compiled", "--compile")
-    print("GRAPHS", [(name, count) for (_, name), count in graphs.items()])
     alarms = len(read_summary(tmp_path / "compiled").get("alarm_steps", []))  # each changes what is frozen
-    assert graphs and all(count <= 1 + alarms for (owner, _), count in graphs.items() if owner)
-    eager, compiled = (
-        [{name: row[name] for name in row if name.startswith("losses/")} for row in read_metrics(tmp_path / run)]
-        for run in ("eager", "compiled")
-    )
-    assert next(filter(None, compiled)) == pytest.approx(next(filter(None, eager)), rel=1e-3, abs=1e-4)
+    updates = {function: count for function, count in graphs.items() if function.__name__ != "imagined_returns"}
+    assert updates and max(updates.values()) <= 1 + alarms  # PlaNet's planner sees batches of several sizes
+    assert first_losses(tmp_path / "compiled") == pytest.approx(first_losses(eager[0]), rel=1e-3, abs=1e-4)

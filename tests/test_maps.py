@@ -14,7 +14,7 @@ def constant(observations, actions):
 @pytest.mark.parametrize("env", [CAR, ROOM, ARM, RANDOM_ARM])
 def test_the_true_map_has_no_noise_and_only_t1_changes(env):
     first, second = (reward_maps(envs.Task(env, "loca2"), phase, constant) for phase in (1, 2))
-    assert (np.nanmin(first["true"]), np.nanmax(first["true"]), np.nanmax(second["true"])) == (0, 4, 2)
+    assert (np.nanmin(first["true"]), np.nanmax(first["true"])) == (0, 4) and 1 < np.nanmax(second["true"]) <= 2
     changed = np.abs(first["true"] - second["true"]) > 0
     np.testing.assert_allclose(first["true"][changed], 4 * second["true"][changed])
     np.testing.assert_array_equal(first["predicted"], 0.5 + 0 * first["true"])

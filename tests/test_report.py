@@ -118,7 +118,8 @@ def test_the_t_mazes_tables_and_figures(tmp_path):
         tmaze.main(tmaze.Args(agent, 400, num_seeds=4, run_dir=tmp_path / agent, log_every=50))
     totals = [read_summary(tmp_path / agent)["total_reward"] for agent in ("q-learning", "uniform", "ap")]
     report.main([tmp_path], tmp_path / "report")
-    row = f"| AP − Uniform | {np.mean(totals[2]) - np.mean(totals[1]):.0f} | {stats.tukey_hsd(*totals).pvalue[1, 2]:.3f} |"
+    gap, p_value = np.mean(totals[2]) - np.mean(totals[1]), stats.tukey_hsd(*totals).pvalue[1, 2]
+    row = f"| AP − Uniform | {gap:.0f} | {p_value:.3f} |"
     assert row in (tmp_path / "report/report.md").read_text()
     assert len(list(tmp_path.glob("report/figures/tmaze_*.png"))) == 3
     (runs,) = report_tmaze.comparisons(records.read([tmp_path])[0]).values()
@@ -147,5 +148,5 @@ def test_the_wandb_report_has_a_run_set_for_each_experiment(clone, tmp_path):
     (panels,) = (block for block in built.blocks if hasattr(block, "runsets"))
     sets = panels._to_model().model_dump(by_alias=True, exclude_none=True)["metadata"]["runSets"]
     assert [each["name"] for each in sets] == ["PM-ScImp", "PM-ScImp --horizon 5"]
-    for each, ids in zip(sets, (["a", "b"], ["c"]), strict=True):
-        assert f'"name": "name"}}, "value": {json.dumps(ids)}' in json.dumps(each["filters"]), each["filters"]
+    filters = [(each["key"]["name"], each["op"], each["value"]) for one in sets for each in one["filters"]["filters"]]
+    assert filters == [("name", "IN", ["a", "b"]), ("name", "IN", ["c"])]  # the service calls a run's id its name
