@@ -3,6 +3,7 @@
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 python=$root/.venv/bin/python
+export PYTHONSAFEPATH=1  # a tools.py in the working folder must not hide ours
 
 usage() {
   cat <<'TEXT'

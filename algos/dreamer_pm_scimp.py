@@ -831,7 +831,9 @@ def compiled(function: Callable, args: Args, device: torch.device) -> Callable:
     if not args.compile:
         return function
     torch._dynamo.config.trace_autograd_ops = True
-    return torch.compile(function, mode="reduce-overhead" if device.type == "cuda" else None, fullgraph=True)
+    torch._dynamo.config.recompile_limit = 256  # each network, batch size and set of frozen weights has its own graph
+    mode = "reduce-overhead" if device.type == "cuda" else None
+    return torch.compile(function, mode=mode, fullgraph=True, dynamic=False)
 
 
 def fit(network: nn.Module, lr: float, batches: np.ndarray, loss: Callable[[np.ndarray], Tensor]) -> None:
@@ -1086,21 +1088,26 @@ def pick_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def memory_needs(args: Args, capacity: int, weights: int) -> dict[str, float]:
-    """Bytes of main memory, roughly, for a run on the CPU."""
+def fits_on_gpu(device: torch.device, size: int) -> bool:
+    """The replay's frames go there if they leave half of its free memory."""
+    return device.type == "cuda" and size < torch.cuda.mem_get_info(device)[0] / 2
+
+
+def memory_needs(args: Args, capacity: int, weights: int, device: torch.device) -> dict[str, float]:
+    """Bytes of main memory, roughly."""
     pixels, frames = args.channels * args.frame_size**2, args.batch_size * args.sequence_length
     per_frame = 4 * pixels + 5_000 * args.cnn_depth + 8 * args.coder_width * args.coder_layers  # floats kept
     per_state = 8 * (args.latents * args.classes + 2 * args.recurrent_size + args.width * args.layers)
     imagined = min(frames, args.imagination_starts) * args.horizon
     floats = 6 * weights + frames * per_frame + (frames + imagined) * per_state
     floats += 10 * getattr(args, "embedding_batch_size", 0) ** 2  # of an agent that has an embedding
-    per_step = 64 + pixels * (not args.replay_on_disk)
-    return {"replay": capacity * args.num_envs * per_step, "networks and libraries": 0.7e9 + 4 * floats}
+    steps = capacity * args.num_envs
+    per_step = 64 + pixels * (not args.replay_on_disk and not fits_on_gpu(device, steps * pixels))
+    return {"replay": steps * per_step, "networks and libraries": 0.7e9 + 4 * floats * (device.type == "cpu")}
 
 
 def zeros_near(device: torch.device, shape: tuple[int, ...], dtype: type) -> np.ndarray | Tensor:
-    """The replay's frames go on the GPU if they leave half of its free memory."""
-    if device.type == "cuda" and math.prod(shape) < torch.cuda.mem_get_info(device)[0] / 2:
+    if fits_on_gpu(device, math.prod(shape)):
         return torch.zeros(shape, dtype=torch.uint8, device=device)
     return np.zeros(shape, dtype)
 
@@ -1262,7 +1269,7 @@ def main(args: Args) -> None:
 
         with torch.device(meta := torch.device("meta")):
             weights = sum(p.numel() for p in ScImpAgent(args, action_size, 0, meta).parameters())
-        require_memory(memory_needs(args, schedule.max_observations, weights))
+        require_memory(memory_needs(args, schedule.max_observations, weights, device))
         if args.track:
             require_wandb_account()
         with run:

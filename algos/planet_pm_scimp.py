@@ -165,7 +165,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         embedding_updates=975, embedding_batch_size=160, negatives=128, beta=50.0,
         alarm_random_steps=25_000, refit_updates=0, layers=3, width=300,
     ),
-    "paper random-reacher-loca": dict(phase1_steps=1_500_000, phase2_steps=3_500_000, replay_on_disk=True),  # Table 12
+    "paper random-reacher-loca": dict(  # Table 12, which the paper uses for Dreamer alone
+        phase1_steps=1_500_000, phase2_steps=3_500_000, eval_every=10_000, eval_episodes=8, replay_on_disk=True,
+    ),
     "smoke": dict(
         phase1_steps=32_000, phase2_steps=8_000, eval_every=4_000, eval_episodes=2, final_episodes=4,
         action_repeat=10, random_steps=28_000, hold_probability=0.6,
@@ -279,9 +281,13 @@ class RSSM(nn.Module):
         self.posterior = mlp(hidden + embedded_size, [hidden], args.layer_norm, 2 * args.latents)
 
     def remember(self, state: Tensor, action: Tensor) -> Tensor:
-        """The next h."""
-        memory, latent = state.split(self.sizes, -1)
-        return self.gru(self.inputs(torch.cat([latent, action], -1)), memory)
+        """The next h. The GRU is written out, because CUDA's fused cell cannot be compiled."""
+        gru, (memory, latent) = self.gru, state.split(self.sizes, -1)
+        inputs = F.linear(self.inputs(torch.cat([latent, action], -1)), gru.weight_ih, gru.bias_ih).chunk(3, -1)
+        kept = F.linear(memory, gru.weight_hh, gru.bias_hh).chunk(3, -1)
+        reset, update = (kept[0] + inputs[0]).sigmoid(), (kept[1] + inputs[1]).sigmoid()
+        candidate = (inputs[2] + kept[2] * reset).tanh()
+        return (memory - candidate) * update + candidate
 
     def sample(self, output: Tensor, noise: float = 1.0) -> Tensor:
         mean, std = gaussian(output)
@@ -767,7 +773,9 @@ def compiled(function: Callable, args: Args, device: torch.device) -> Callable:
     if not args.compile:
         return function
     torch._dynamo.config.trace_autograd_ops = True
-    return torch.compile(function, mode="reduce-overhead" if device.type == "cuda" else None, fullgraph=True)
+    torch._dynamo.config.recompile_limit = 256  # each network, batch size and set of frozen weights has its own graph
+    mode = "reduce-overhead" if device.type == "cuda" else None
+    return torch.compile(function, mode=mode, fullgraph=True, dynamic=False)
 
 
 def fit(network: nn.Module, lr: float, batches: np.ndarray, loss: Callable[[np.ndarray], Tensor]) -> None:
@@ -1055,21 +1063,26 @@ def pick_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def memory_needs(args: Args, capacity: int, weights: int) -> dict[str, float]:
-    """Bytes of main memory, roughly, for a run on the CPU."""
+def fits_on_gpu(device: torch.device, size: int) -> bool:
+    """The replay's frames go there if they leave half of its free memory."""
+    return device.type == "cuda" and size < torch.cuda.mem_get_info(device)[0] / 2
+
+
+def memory_needs(args: Args, capacity: int, weights: int, device: torch.device) -> dict[str, float]:
+    """Bytes of main memory, roughly."""
     pixels, frames = args.channels * args.frame_size**2, args.batch_size * args.sequence_length
     per_frame = 4 * pixels + 5_000 * args.cnn_depth + 8 * args.coder_width * args.coder_layers  # floats kept
     per_state = 8 * (args.latents + 2 * args.recurrent_size + args.head_width * args.head_layers)
     imagined = args.plans_at_once + max(args.num_envs, args.final_episodes) * args.candidates * args.horizon / 100
     floats = 6 * weights + frames * per_frame + (frames + imagined) * per_state
     floats += 10 * getattr(args, "embedding_batch_size", 0) ** 2  # of an agent that has an embedding
-    per_step = 64 + pixels * (not args.replay_on_disk)
-    return {"replay": capacity * args.num_envs * per_step, "networks and libraries": 0.7e9 + 4 * floats}
+    steps = capacity * args.num_envs
+    per_step = 64 + pixels * (not args.replay_on_disk and not fits_on_gpu(device, steps * pixels))
+    return {"replay": steps * per_step, "networks and libraries": 0.7e9 + 4 * floats * (device.type == "cpu")}
 
 
 def zeros_near(device: torch.device, shape: tuple[int, ...], dtype: type) -> np.ndarray | Tensor:
-    """The replay's frames go on the GPU if they leave half of its free memory."""
-    if device.type == "cuda" and math.prod(shape) < torch.cuda.mem_get_info(device)[0] / 2:
+    if fits_on_gpu(device, math.prod(shape)):
         return torch.zeros(shape, dtype=torch.uint8, device=device)
     return np.zeros(shape, dtype)
 
@@ -1222,6 +1235,8 @@ def main(args: Args) -> None:
                 raise envs.UserError("--evaluate needs a --run-dir that holds a checkpoint")
             agent = ScImpAgent(args, action_size, 0, device)
             restore(run, {"schedule": schedule, "agent": agent})
+            if not agent.partition.count:
+                raise envs.UserError(f"{run.folder} is still taking its first random steps, and has no model yet")
             with agent.evaluation_policy() as policy:
                 evaluation = evaluator.measure(policy, args.final_episodes)
             say(f"step {schedule.global_step:,}, phase {schedule.phase}: {evaluation}")
@@ -1231,7 +1246,7 @@ def main(args: Args) -> None:
 
         with torch.device(meta := torch.device("meta")):
             weights = sum(p.numel() for p in ScImpAgent(args, action_size, 0, meta).parameters())
-        require_memory(memory_needs(args, schedule.max_observations, weights))
+        require_memory(memory_needs(args, schedule.max_observations, weights, device))
         if args.track:
             require_wandb_account()
         with run:

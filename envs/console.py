@@ -41,7 +41,7 @@ def report(run: Run) -> None:
 
 
 class Progress:
-    """A bar with the time left, shown only on a terminal. While it is open, Ctrl-C and SIGTERM only ask for a stop."""
+    """A bar with the time left, shown only on a terminal. While it is open, a signal to end only asks for a stop."""
 
     def __init__(self, done: float, total: float) -> None:
         self.done, self.total, self.stop_signal = min(done, total), total, 0
@@ -49,7 +49,9 @@ class Progress:
     def __enter__(self) -> Self:
         layout = "{percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left{postfix}"
         self.bar = tqdm(initial=self.done, total=self.total, disable=None, bar_format=layout, smoothing=0.005)
-        self.handlers = {number: signal.signal(number, self._ask_stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # nohup is respected
+        numbers = signal.SIGINT, signal.SIGTERM, *hang_up
+        self.handlers = {number: signal.signal(number, self._ask_stop) for number in numbers}
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -55,7 +55,7 @@ def test_memory_stops_growing_once_the_space_is_covered_and_an_unvisited_place_i
     replay, held = fill(points, 50, local_radius=0.05, local_capacity=2)
     assert max(held[1500:]) <= 1.2 * max(held[:1500]) < 300
     assert not replay.frames[max(held) + ENVS :].any()
-    assert replay.ids[0] == ENVS and replay.labels[0] == 0
+    assert replay.ids[:2].tolist() == [0, ENVS] and replay.labels[1] == 0  # with its episode's first frame
 
 
 def test_locality_loss_by_hand():

@@ -90,3 +90,13 @@ def test_planet_has_no_actor_and_no_critic(script):
     agent = agent_class(script.Args(**script.PRESETS["paper"]), 2, 0, torch.device("cpu"))
     assert {name.partition(".")[0] for name, _ in agent.named_parameters()} <= {"model", "partition"}
     assert agent.model.state_size == 230
+
+
+def test_the_written_out_gru_is_torchs():
+    rssm, state, action = (
+        planet.RSSM(planet.Args(recurrent_size=5, latents=3), 2, 1),
+        torch.randn(4, 8),
+        torch.randn(4, 2),
+    )
+    expected = rssm.gru(rssm.inputs(torch.cat([state[:, 5:], action], 1)), state[:, :5])
+    torch.testing.assert_close(rssm.remember(state, action), expected)

@@ -107,6 +107,25 @@ def test_a_report_needs_runs_and_overwrites_nobody_elses_files(clone, tmp_path):
         (tmp_path / name).unlink()
 
 
+def test_replacing_a_report_loses_no_run_and_leaves_no_stale_figure(clone, tmp_path):
+    runs, varied = clone("plain").parent, clone("varied", horizon=5)
+    report.main([runs], runs)
+    shutil.rmtree(varied)
+    report.main([runs], runs)
+    assert [run.id for run in records.read_saved(runs)] == ["plain"] and not list(runs.glob("figures/variants*"))
+    assert len(records.read(list(runs.glob("replaced-*")))[0]) == 2
+
+
+def test_linked_runs_are_found_and_those_of_a_lost_script_are_told_apart(clone, tmp_path):
+    (links := tmp_path / "links").mkdir()
+    (links / "config.json").write_text("{}")
+    (links / "loop").symlink_to(links)
+    for horizon in (4, 5):
+        (links / str(horizon)).symlink_to(clone(str(horizon), algo="gone", horizon=horizon))
+    found, left_out = records.read([links])
+    assert [style.label(run) for run in found] == ["gone --horizon 4", "gone --horizon 5"] and not left_out
+
+
 def test_the_published_table_is_that_of_the_published_runs(tmp_path):
     found, _ = records.read([ROOT / "results"])
     records.save(found, {}, tmp_path)
@@ -116,6 +135,7 @@ def test_the_published_table_is_that_of_the_published_runs(tmp_path):
 def test_the_t_mazes_tables_and_figures(tmp_path):
     for agent in ("ap", "uniform", "q-learning"):
         tmaze.main(tmaze.Args(agent, 400, num_seeds=4, run_dir=tmp_path / agent, log_every=50))
+    tmaze.main(tmaze.Args("uniform", 400, num_seeds=4, run_dir=tmp_path / "another maze", swap_period=5))
     totals = [read_summary(tmp_path / agent)["total_reward"] for agent in ("q-learning", "uniform", "ap")]
     report.main([tmp_path], tmp_path / "report")
     gap, p_value = np.mean(totals[2]) - np.mean(totals[1]), stats.tukey_hsd(*totals).pvalue[1, 2]

@@ -110,3 +110,16 @@ def test_ctrl_c_then_a_failure_then_the_rest_and_the_report(tmp_path):
 
     with pytest.raises(UserError, match="holds runs of --preset smoke"):
         run_all.main(run_all.Args(algo=["dyna_q_reg"], runs=tmp_path), [])
+    config = regular / "config.json"
+    config.write_text(config.read_text().replace('"q_lr": 0.003', '"q_lr": 0.5'))
+    with pytest.raises(UserError, match="was run with another --q-lr"):
+        run_all.main(run_all.Args("smoke", ["dyna_q_reg"], runs=tmp_path), [])
+
+
+def test_closing_the_terminal_leaves_no_orphan(tmp_path, monkeypatch):
+    (tmp_path / "hang_up.py").write_text("import os, time\nos.kill(os.getppid(), 1)\ntime.sleep(60)")
+    monkeypatch.setattr(grid, "ALGOS", tmp_path)
+    before, handler = psutil.Process().children(), signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    assert run_jobs([grid.Job("hang_up", "", "", "a", grid.SMOKE)], tmp_path, ["cpu"], []) == ([], signal.SIGHUP)
+    signal.signal(signal.SIGHUP, handler)
+    assert psutil.Process().children() == before

@@ -6,6 +6,7 @@ import subprocess
 from types import SimpleNamespace
 
 import pytest
+import torch
 from conftest import (
     CAR,
     EACH_SCRIPT,
@@ -20,7 +21,7 @@ from conftest import (
 
 from algos import dreamer_reg, dyna_q_lofo
 from envs.flags import parse
-from envs.run import read_summary
+from envs.run import Run, read_summary
 
 
 @pytest.mark.parametrize(
@@ -97,4 +98,13 @@ def test_a_replay_that_the_disk_cannot_hold_is_refused(tmp_path, monkeypatch):
 def test_random_reachers_paper_replay_is_on_disk_and_not_counted_as_memory():
     args = parse(dreamer_reg.Args, dreamer_reg.PRESETS, ["--env", RANDOM_ARM, "--preset", "paper"])
     assert (args.phase1_steps, args.phase2_steps) == (1_500_000, 3_500_000)
-    assert dreamer_reg.memory_needs(args, 2_500_000, 0)["replay"] < 0.5e9
+    assert dreamer_reg.memory_needs(args, 2_500_000, 0, torch.device("cpu"))["replay"] < 0.5e9
+
+
+def test_planet_cannot_be_evaluated_before_it_has_a_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        Run, "lap", lambda run, activity: activity == "exploration" and signal.raise_signal(signal.SIGTERM)
+    )
+    for flags, cause in [([], "143"), (["--evaluate"], "has no model yet")]:
+        with pytest.raises(SystemExit, match=cause):
+            smoke_run("planet_pm_scimp", "--run-dir", tmp_path, *flags)

@@ -99,7 +99,7 @@ def cluster():
 def test_a_job_that_times_out_and_is_then_pre_empted_carries_on_exactly(cluster, finished, tmp_path):
     chosen = "--preset smoke --algo dreamer_pm_scimp --env reacher-loca --setup loca --slurm --device cpu"
     command = sys.executable, "-m", "tools.run_all", *chosen.split(), "--runs", tmp_path, "--", "--comment=mine"
-    cluster(*command)
+    assert "submitted 1 as array" in cluster(*command) and "still going" in cluster(*command)
     job, comment = cluster("squeue", "--noheader", "--array", "--format=%i %k").split()
     folder = tmp_path / "dreamer_pm_scimp__reacher-loca__loca__seed-1"
     log = tmp_path / "logs" / f"{folder.name}.log"

@@ -96,7 +96,7 @@ def tmaze_jobs(preset: str) -> Iterator[Job]:
         minutes = effort * {"ap": 5, "q-learning": 0.7}.get(agent, 0.6 + 0.25 * planning)
         flags, name = (
             " ".join(f"--agent {agent} {setting} {extra} {size}".split()),
-            folder_name("tmaze", agent, setting, purpose),
+            folder_name("tmaze", agent, setting, "smoke" if size else purpose),
         )
         return Job(TMAZE, "tmaze", flags, name, SMOKE if preset == "smoke" else Cost(minutes, 0.5))
 

@@ -13,8 +13,8 @@ from envs.run import read_config, read_metrics, read_summary
 
 def learning_curve(folder: Path) -> Figure:
     config = read_config(folder)
-    if not config or not (rows := read_metrics(folder)):
-        raise UserError(f"{folder} holds no evaluations to draw")
+    if not config or not (rows := read_metrics(folder)) or "eval/score" not in rows[0]:
+        raise UserError(f"{folder} holds no LoCA evaluations to draw")
     settings, summary = config["settings"], read_summary(folder) or {}
     names = "global_step", "eval/episodic_return", "eval/optimal_return"
     steps, returns, optimum = np.array([[row[name] for name in names] for row in rows]).T

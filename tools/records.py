@@ -89,24 +89,34 @@ def defaults(algo: str, **chosen: Any) -> dict[str, Any]:
     """What a script of this checkout would use, given these choices. Empty for a script that is not here."""
     if algo not in {path.stem for path in ALGOS.glob("*.py")}:
         return {}
-    script = importlib.import_module(f"algos.{algo}")
+    try:
+        script = importlib.import_module(f"algos.{algo}")
+    except Exception as error:
+        raise UserError(f"{ALGOS / algo}.py cannot be imported: {error}") from error
     presets = getattr(script, "PRESETS", {})
     args = script.Args(**preset_values(presets, chosen.get("preset", ""), chosen.get("env", "")) | chosen)
     script.check(args)  # the T-maze's fills in its step size
     return {name: value for name, value in asdict(args).items() if name not in LAUNCH_FLAGS}
 
 
-def variant(algo: str, settings: dict[str, Any]) -> str:
-    choices = {name: settings[name] for name in sorted(CHOICES - {"seed"}) if name in settings}
-    usual, flags = defaults(algo, **choices), []
+def usual(algo: str, settings: dict[str, Any]) -> dict[str, Any]:
+    return defaults(algo, **{name: settings[name] for name in sorted(CHOICES - {"seed"}) if name in settings})
+
+
+def as_flags(settings: dict[str, Any]) -> str:
+    def short(value: Any) -> str:
+        return f"{value:g}" if isinstance(value, float) and float(f"{value:g}") == value else str(value)
+
+    words = []
     for name, value in settings.items():
-        if name not in CHOICES and usual.get(name, value) != value:
-            values = [] if isinstance(value, bool) else value if isinstance(value, list) else [value]
-            words = (
-                f"{each:g}" if isinstance(each, float | int) and float(f"{each:g}") == each else each for each in values
-            )
-            flags += [f"--{'no-' * (value is False)}{name.replace('_', '-')}", *map(str, words)]
-    return " ".join(flags)
+        values = [] if isinstance(value, bool) else value if isinstance(value, list) else [value]
+        words += [f"--{'no-' * (value is False)}{name.replace('_', '-')}", *map(short, values)]
+    return " ".join(words)
+
+
+def variant(algo: str, settings: dict[str, Any]) -> str:
+    expected = usual(algo, settings)
+    return as_flags({k: v for k, v in settings.items() if k not in CHOICES and expected.get(k, v) != v})
 
 
 def rounded(values: Any) -> list:
@@ -123,6 +133,7 @@ def read_run(folder: Path) -> Record:
         raise UserError(f"{folder} has not finished")
     with reading(folder):
         algo, settings = config["algo"], config["settings"]
+        settings = usual(algo, settings) | settings  # a flag added since has its default, as on a resume
         summary.pop("timings", None)
         record = Record(algo, config["id"], config["commit"], settings, variant(algo, settings), summary, {}, folder)
         if record.is_tmaze:
@@ -150,34 +161,60 @@ def walk(source: Path) -> Iterator[Path]:
     """The run folders in or under a folder. Saved reports are not among them."""
     if not source.is_dir():
         raise UserError(f"{source} is not a folder")
-    for folder, children, files in os.walk(source):
+    seen = set()
+    for folder, children, files in os.walk(source, followlinks=True):
         children.sort()
-        if {CONFIG, METRICS, SUMMARY} & set(files):
+        if (real := os.path.realpath(folder)) in seen:
+            children.clear()
+        elif {METRICS, SUMMARY} & set(files):
             children.clear()
             yield Path(folder)
+        seen.add(real)
+
+
+def read_saved(report: Path) -> list[Record]:
+    """The runs of an earlier report, if the folder is one."""
+    if not (report / RECORDS).is_file():
+        return []
+    with reading(report / RECORDS):
+        lines = (report / RECORDS).read_text("utf-8-sig").splitlines()
+        return [Record(**json.loads(line), source=report) for line in lines if line.strip()]
+
+
+def tell_apart(records: list[Record]) -> None:
+    """Where runs that are not averaged would get one label, add to it the settings in which they differ."""
+
+    def label(record: Record) -> Hashable:
+        choices = (record.settings.get(name) for name in sorted(CHOICES - {"seed", "num_seeds", "log_every"}))
+        return record.algo, record.variant, *choices
+
+    for alike in group(records, label).values():
+        names = [name for name in alike[0].settings if name != "seed" or alike[0].is_tmaze]
+        differing = [name for name in names if len({str(record.settings.get(name)) for record in alike}) > 1]
+        for record in alike:
+            flags = as_flags({name: record.settings[name] for name in differing if name in record.settings})
+            record.variant = f"{record.variant} {flags}".strip()
 
 
 def read(sources: list[Path]) -> tuple[list[Record], list[str]]:
     """The finished runs under some folders, or in saved reports, and why each of the others is left out."""
-    records, left_out = [], []
-    for source in dict.fromkeys(source.expanduser() for source in sources):
-        for folder in walk(source):
+    records, saved, left_out = [], list[Record](), []
+    for source in dict.fromkeys(Path(os.path.expanduser(source)) for source in sources):
+        for folder in (folders := list(walk(source))):
             try:
                 records.append(read_run(folder))
             except (UserError, PermissionError) as error:
                 left_out.append(str(error).removesuffix(": restore it, or use a new --run-dir"))
-        if (source / RECORDS).is_file():
-            with reading(source / RECORDS):
-                lines = (source / RECORDS).read_text("utf-8-sig").splitlines()
-                records += [Record(**json.loads(line), source=source) for line in lines if line.strip()]
+        saved += [] if folders else read_saved(source)
     unique = []
-    for first, *others in group(records, lambda record: (record.experiment, record.settings["seed"])).values():
+    for first, *others in group(records + saved, lambda record: (record.experiment, record.settings["seed"])).values():
         unique.append(first)
         left_out += [
             f"{other.source} repeats the settings and seed of {first.source}"
             for other in others
             if other.id != first.id
         ]
+    tell_apart(unique)
     return sorted(unique, key=lambda record: (record.algo, record.experiment, record.settings["seed"])), left_out
 
 

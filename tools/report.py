@@ -1,6 +1,9 @@
 """Build the report: ./run_all.sh report FOLDER..."""
 
+import os
 import re
+import shutil
+import tempfile
 from pathlib import Path
 
 import matplotlib
@@ -11,6 +14,24 @@ from envs.errors import UserError, short_errors
 from tools import records, report_loca, report_tmaze, style
 
 PAGE = "report.md"
+
+
+def make_room(out: Path, found: list[records.Record]) -> None:
+    """Clear an earlier report away. Its records may be all that is left of some runs, so those are never lost."""
+    earlier = records.read_saved(out)
+    for name in (PAGE, "summary.csv", "variants.csv", records.MAPS):
+        if (out / name).exists() and not earlier:
+            raise UserError(f"{out} holds a {name} that is not a report's: choose another --out")
+    if lost := {run.id for run in earlier} - {run.id for run in found}:
+        kept = Path(tempfile.mkdtemp(prefix="replaced-", dir=out))
+        for path in (*out.glob(records.RECORDS), *out.glob(records.MAPS)):
+            shutil.copy(path, kept)
+        say(f"the report that was in {out} had {len(lost)} other runs: its records are kept in {kept}")
+    for page in out.glob(PAGE):
+        for name in re.findall(r"\]\(figures/(\w+)\.png\)", page.read_text("utf-8")):
+            for suffix in ("png", "pdf"):
+                (out / "figures" / f"{name}.{suffix}").unlink(missing_ok=True)
+    (out / "figures").mkdir(parents=True, exist_ok=True)
 
 
 def main(folders: list[Path], /, out: Path = Path("report"), pdf: bool = False) -> None:
@@ -34,11 +55,7 @@ def main(folders: list[Path], /, out: Path = Path("report"), pdf: bool = False) 
     if not found:
         raise UserError(f"no finished run was found in {', '.join(map(str, folders)) or 'any folder: name one'}")
 
-    out = out.expanduser()
-    for name in ("summary.csv", PAGE):
-        if (out / name).exists() and not (out / records.RECORDS).exists():
-            raise UserError(f"{out} holds a {name} that is not a report's: choose another --out")
-    (out / "figures").mkdir(parents=True, exist_ok=True)
+    make_room(out := Path(os.path.expanduser(out)), found)
     records.save(found, {run.id: maps for run, maps in shown}, out)
     parts = ["# Report", f"Finished runs: {len(found)}."]
     with matplotlib.rc_context(style.RC):

@@ -12,7 +12,8 @@ from scipy import stats
 
 from envs.tmaze import START, TMaze
 from tools import style
-from tools.records import Record, group, interval
+from tools.grid import TMAZE
+from tools.records import Record, as_flags, defaults, group, interval
 
 PAPER_STEPS = 100_000
 # (ε_env, planning steps): the paper's table, its mean total rewards less Q-learning's, and its p-values above 0.0005
@@ -32,15 +33,22 @@ PAPER: dict[tuple[float, int], tuple[int, dict[str, float], dict[tuple[str, str]
     ]
 }
 
-Setting = tuple[float, int, int]  # ε_env, planning steps, total steps
+RULES = "stem_length", "arm_length", "swap_period", "policy_epsilon", "discount"  # runs that differ here are not rivals
+Setting = tuple[float, int, int, str]  # ε_env, planning steps, total steps, and any flags that change the rules
 
 
 def setting(record: Record) -> Setting:
-    return record.settings["env_epsilon"], record.settings["planning_steps"], record.settings["total_steps"]
+    settings, expected = record.settings, defaults(TMAZE)
+    rules = as_flags({name: settings[name] for name in RULES if settings[name] != expected[name]})
+    return settings["env_epsilon"], settings["planning_steps"], settings["total_steps"], rules
 
 
 def title(key: Setting) -> str:
-    return f"ε {key[0]:g}, {key[1]} planning steps" + f", {key[2]:,} steps" * (key[2] != PAPER_STEPS)
+    return (
+        f"ε {key[0]:g}, {key[1]} planning steps"
+        + f", {key[2]:,} steps" * (key[2] != PAPER_STEPS)
+        + f" {key[3]}".rstrip()
+    )
 
 
 def comparisons(records: list[Record]) -> dict[Setting, list[Record]]:
@@ -51,9 +59,10 @@ def comparisons(records: list[Record]) -> dict[Setting, list[Record]]:
     model_free = [each for each in single if each.settings["agent"] == "q-learning"]
     found = group((each for each in single if each not in model_free), setting)
     joined = {
-        key: [each for each in model_free if setting(each)[::2] == key[::2]] + runs for key, runs in found.items()
+        key: [each for each in model_free if setting(each) == (key[0], setting(each)[1], *key[2:])] + runs
+        for key, runs in found.items()
     }
-    return {key: joined[key] for key in sorted(joined, key=lambda key: (key[2], key)) if len(joined[key]) > 1}
+    return {key: joined[key] for key in sorted(joined, key=lambda key: (key[2:], key)) if len(joined[key]) > 1}
 
 
 def draw_maze(axes: Axes, record: Record, priorities: Any, text: str) -> None:
@@ -107,17 +116,22 @@ def draw_rates(axes: Axes, key: Setting, runs: list[Record]) -> None:
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
 
 
+def as_in_the_paper(key: Setting, runs: list[Record]) -> bool:
+    """A further rival changes every p-value, so they could not be set beside the paper's."""
+    return key[:2] in PAPER and key[2] == PAPER_STEPS and all(style.label(run) in PAPER[key[:2]][1] for run in runs)
+
+
 def tukey_table(key: Setting, runs: list[Record]) -> str:
     samples, names = [run.summary["total_reward"] for run in runs], [style.label(run) for run in runs]
     with np.errstate(all="ignore"):  # seeds that all agree have no variance
         p_values = stats.tukey_hsd(*samples).pvalue
-    _, theirs, their_p = PAPER.get(key[:2], (0, {}, {})) if key[2] == PAPER_STEPS else (0, {}, {})
+    _, theirs, their_p = PAPER[key[:2]] if as_in_the_paper(key, runs) else (0, {}, {})
     rows = []
     for i, j in combinations(range(len(runs)), 2):
         row = [f"{names[j]} − {names[i]}", f"{np.mean(samples[j]) - np.mean(samples[i]):,.0f}", f"{p_values[i, j]:.3f}"]
-        if {names[i], names[j]} <= set(theirs):
+        if theirs:
             row += [f"{theirs[names[j]] - theirs[names[i]]:,.0f}", f"{their_p.get((names[i], names[j]), 0):.3f}"]
-        rows.append([*row, "", ""][: 5 if theirs else 3])
+        rows.append(row)
     return style.table(
         ["Compared", "Difference", "Tukey's p", *["The paper's difference", "The paper's p"] * bool(theirs)], rows
     )
@@ -169,12 +183,12 @@ def sections(records: list[Record]) -> Iterator[str | tuple[str, Figure]]:
         draw_maze(axes, run, run.curve["priorities"][0], style.label(run))
     yield "tmaze maze", figure
 
-    for (steps, *_), keys in group(compared, lambda key: key[2:]).items():
+    for (steps, rules), keys in group(compared, lambda key: key[2:]).items():
         key, runs = keys[0], compared[keys[0]]
         figure, panels = style.panels(2, 2, 5, 3.3, width_ratios=[2, 3])
         draw_totals(panels[0], key, runs)
         draw_rates(panels[1], key, runs)
-        yield f"tmaze rewards {steps}", figure
+        yield f"tmaze rewards {steps}{rules}", figure
         if learned := [run for run in runs if run.settings["agent"] == "ap"]:
             figure, panels = style.panels(4 * len(learned), 4, 2.6, 2.3)
             for index, axes in enumerate(panels):
@@ -185,17 +199,17 @@ def sections(records: list[Record]) -> Iterator[str | tuple[str, Figure]]:
                     run.curve["priorities"][quarter],
                     f"{style.label(run)}\nstep {steps * (quarter + 1) // 4:,}",
                 )
-            yield f"tmaze priorities {steps}", figure
+            yield f"tmaze priorities {steps}{rules}", figure
         if len(keys) > 1:
             figure, panels = style.panels(len(keys), 3, 3.8, 3)
             for axes, each in zip(panels, sorted(keys, key=lambda key: key[1]), strict=True):
                 draw_totals(axes, each, compared[each])
-            yield f"tmaze settings {steps}", figure
+            yield f"tmaze settings {steps}{rules}", figure
 
     for key, runs in compared.items():
         if all(len(run.summary["total_reward"]) > 1 for run in runs):
-            in_paper = key[2] == PAPER_STEPS and key[:2] in PAPER
-            yield f"### {title(key)}" + (f" (the paper's Table {PAPER[key[:2]][0]})" if in_paper else "")
+            table = f" (the paper's Table {PAPER[key[:2]][0]})" if as_in_the_paper(key, runs) else ""
+            yield f"### {title(key)}{table}"
             yield tukey_table(key, runs)
     yield "### Every run"
     yield "Where several meta step sizes were tried with a step size, the row shows the best."

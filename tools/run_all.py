@@ -1,5 +1,6 @@
 """What ./run_all.sh does: run the experiments that were chosen, then build their report."""
 
+import os
 import shlex
 import sys
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from envs.console import say
 from envs.errors import UserError, short_errors
 from envs.flags import Natural
 from envs.run import read_config
-from tools import grid, slurm
+from tools import grid, records, slurm
 from tools.launch import finished, log_path, run_jobs
 
 
@@ -51,11 +52,21 @@ def choose(args: Args) -> list[grid.Job]:
             if not any(each == name or (flag == "algo" and each.startswith(name)) for each in known):
                 raise UserError(f"--{flag} {name} is not one of {', '.join(sorted(known))}")
     jobs = [job for job in jobs if job.algo.startswith(algos or "") and job.env in (args.env or [job.env])]
-    if args.setup and "tmaze" not in args.env:
+    if args.setup and not any(name.startswith("tmaze") for name in (*args.env, *algos)):
         jobs = [job for job in jobs if job.env != "tmaze"]
     if not jobs:
         raise UserError("the papers have no experiment with that --algo, --env and --setup")
     return jobs
+
+
+def refuse_other_settings(job: grid.Job, folder: Path, preset: str) -> None:
+    """A run of another preset, or from before its script's defaults were edited, must not pass for the job's."""
+    if config := read_config(folder):
+        if (saved := config["settings"].get("preset", preset)) != preset:
+            raise UserError(f"{folder.parent} holds runs of --preset {saved}: choose another --runs")
+        flags = {word for word in records.variant(job.algo, config["settings"]).split() if word.startswith("--")}
+        if changed := sorted(flags - set(job.flags.split())):
+            raise UserError(f"{folder} was run with another {', '.join(changed)}: delete it, or choose another --runs")
 
 
 def devices(args: Args) -> list[str]:
@@ -78,11 +89,9 @@ def duration(minutes: float) -> str:
 def main(args: Args, sbatch_options: list[str]) -> None:
     if sbatch_options and not args.slurm:
         raise UserError("options after -- are for sbatch: add --slurm")
-    runs, jobs = (args.runs or Path("runs") / args.preset).expanduser(), choose(args)
-    for job in jobs:  # a finished run of another preset must not pass for this one's
-        config = read_config(runs / job.name) if finished(job, runs) else None
-        if config and config["settings"].get("preset", args.preset) != args.preset:
-            raise UserError(f"{runs} holds runs of --preset {config['settings']['preset']}: choose another --runs")
+    runs, jobs = Path(os.path.expanduser(args.runs or f"runs/{args.preset}")), choose(args)
+    for job in jobs:
+        refuse_other_settings(job, runs / job.name, args.preset)
     left = [job for job in jobs if not finished(job, runs)]
     flags = ["--compile"] * args.compile
     if args.track:
@@ -93,13 +102,14 @@ def main(args: Args, sbatch_options: list[str]) -> None:
 
     if args.dry_run:
         for job in left:
-            say(f"{shlex.join(job.command(runs, *flags))}  # {duration(job.cost.minutes)}")
+            command = job.command(runs, *["--device", args.device] * (args.device != "auto"), *flags)
+            say(f"{shlex.join(command)}  # {duration(job.cost.minutes)}")
         if args.slurm and left:
             say(f"# as one array: {shlex.join(slurm.sbatch_command(left, sbatch_options))}")
         return say(f"# {plan}")
     if args.slurm and left:
         say(plan)
-        slurm.submit(left, runs, [*flags, "--device", args.device], sbatch_options)
+        say(slurm.submit(left, runs, [*flags, "--device", args.device], sbatch_options))
         return say(f"logs go in {runs / 'logs'}. When the array has ended, run this command again for the report")
 
     places = devices(args) if left else []

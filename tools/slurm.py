@@ -41,11 +41,26 @@ def sbatch_command(jobs: list[Job], options: list[str]) -> list[str]:
     ours = [f"--array=0-{len(jobs) - 1}", "--job-name=adaptive-mbrl", "--requeue", "--signal=B:USR1@60"]
     if not any(option.startswith("--mem") for option in options):  # sbatch refuses two kinds of memory option
         ours.append(f"--mem={math.ceil(max(job.cost.gigabytes for job in jobs)) + 1}G")
-    return ["sbatch", *ours, "--output=slurm-%A_%a.out", "--open-mode=append", *options]
+    return ["sbatch", "--parsable", *ours, "--output=slurm-%A_%a.out", "--open-mode=append", *options]
 
 
-def submit(jobs: list[Job], runs: Path, launch_flags: list[str], options: list[str]) -> None:
-    (runs / "logs").mkdir(parents=True, exist_ok=True)
-    script = array_script(jobs, runs.resolve(), launch_flags)
-    if subprocess.run(sbatch_command(jobs, options), input=script, text=True, cwd=runs / "logs").returncode:
-        raise UserError("sbatch refused the job array")
+def output_of(command: list[str], folder: Path, script: str = "") -> str:
+    process = subprocess.run(command, input=script, stdout=subprocess.PIPE, text=True, cwd=folder)
+    if process.returncode:
+        raise UserError(f"{command[0]} failed, and nothing was submitted")
+    return process.stdout
+
+
+def submit(jobs: list[Job], runs: Path, launch_flags: list[str], options: list[str]) -> str:
+    """Submit the jobs that are in no array that is still going. Returns a line that says what was done."""
+    (logs := runs / "logs").mkdir(parents=True, exist_ok=True)
+    going = output_of(["squeue", "--me", "--noheader", "--format=%F"], logs).split()
+    arrays = {job: log_path(job, runs).with_suffix(".array") for job in jobs}  # each holds the id of its job's latest
+    new = [job for job, path in arrays.items() if not (path.exists() and path.read_text() in going)]
+    if not new:
+        return "they are all in an array that is still going"
+    array = output_of(sbatch_command(new, options), logs, array_script(new, runs.resolve(), launch_flags))
+    array = array.strip().partition(";")[0]  # a cluster's name may follow
+    for job in new:
+        arrays[job].write_text(array)
+    return f"submitted {len(new)} as array {array}"
