@@ -1,5 +1,6 @@
 """The T-maze part of the report: Figures 1 to 4 and Tables 2 to 7 of the prioritization paper, and more."""
 
+import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from itertools import combinations
@@ -87,7 +88,7 @@ def draw_maze(axes: Axes, record: Record, priorities: Any, text: str) -> None:
 
 def draw_totals(axes: Axes, key: Setting, runs: list[Record]) -> None:
     means, errors = zip(*(interval(run.summary["total_reward"]) for run in runs), strict=True)
-    lines = (style.label(run).replace("-S", "-\nS").replace(" --", "\n--") for run in runs)
+    lines = (textwrap.fill(style.label(run), 13) for run in runs)
     names = [f"{name}\n(n={len(run.summary['total_reward'])})" for name, run in zip(lines, runs, strict=True)]
     axes.bar(
         range(len(runs)), means, yerr=errors, capsize=3, color=[style.agent(run)[2] for run in runs], tick_label=names
