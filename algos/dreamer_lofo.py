@@ -75,10 +75,11 @@ class Args:
 
     # Local forgetting
     local_radius: Positive = 0.1  # frames whose embeddings are closer than this are neighbours (D_local)
-    local_capacity: Count = 10  # a step with this many stored neighbours pushes out the oldest (N_local)
+    local_capacity: Count = 30  # a step with this many stored neighbours pushes out the oldest (N_local)
     embedding_cnn_depth: Few = 0  # channels of the embedding's (E) first convolution; 0 for none
     embedding_width: Size = 64  # units in the first of its two dense layers
     embedding_size: Size = 8  # size of an embedding
+    embedding_steps: Count = 24  # it learns from so many actions at the start of each episode
     embedding_updates: Size = 1500  # updates of the embedding
     embedding_batch_size: Size = 64  # steps in each of those updates
     embedding_lr: Positive = 2e-3  # learning rate of the embedding
@@ -158,7 +159,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         train_every=10, model_lr=3e-4, actor_lr=8e-5, critic_lr=8e-5,
         embedding_cnn_depth=32, embedding_width=512, embedding_size=32, embedding_lr=1e-4,  # Table 11
         embedding_updates=1950, embedding_batch_size=32, negatives=128, beta=50.0,
-        local_radius=0.05, local_capacity=10,
+        local_radius=0.05, local_capacity=10, embedding_steps=1000,
     ),
     "paper random-reacher-loca": dict(phase1_steps=1_500_000, phase2_steps=3_500_000, replay_on_disk=True),  # Table 12
     "smoke": dict(
@@ -784,19 +785,17 @@ class LoFoAgent(nn.Module):
         args, replay = self.args, self.replay
         rows, firsts, _ = replay.episodes(np.arange(replay.held))
         steps = np.flatnonzero(rows > firsts)
+        # The embedding is finest where its data is, and late in an episode a random arm is nearly always trapped.
+        early = steps[(rows - firsts)[steps] <= args.embedding_steps]
 
         def loss(batch: np.ndarray) -> Tensor:
-            chosen = np.concatenate([batch - args.num_envs, batch, self.rng.choice(steps, 128)])
+            chosen = np.concatenate([batch - args.num_envs, batch, self.rng.choice(early, 128)])
             embedded = self.embedding(self.pixels(pick(replay.frames, chosen)))
             here, there, elsewhere = embedded.tensor_split([len(batch), 2 * len(batch)])
             return locality_loss(here, there, elsewhere, args)
 
-        fit(
-            self.embedding,
-            args.embedding_lr,
-            self.rng.choice(steps, (args.embedding_updates, args.embedding_batch_size)),
-            loss,
-        )
+        batches = self.rng.choice(early, (args.embedding_updates, args.embedding_batch_size))
+        fit(self.embedding, args.embedding_lr, batches, loss)
         for part in np.array_split(steps, math.ceil(len(steps) / 256)):
             self.remember(part)
         replay.drop_unneeded()
