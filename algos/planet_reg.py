@@ -85,7 +85,7 @@ class Args:
     latents: Size = 12  # Gaussian variables in the stochastic state (z)
     head_layers: Few = 2  # hidden layers of the reward head; as large as PM-ScImp's gate
     head_width: Size = 96  # units in each of those layers
-    layer_norm: bool = True  # dense layers use LayerNorm and SiLU, not ELU
+    layer_norm: bool = True  # dense layers use LayerNorm and SiLU, not ReLU
     pixel_weight: NonNegative = 2.0  # weight of the frames' negative log-likelihood
     reward_weight: NonNegative = 10.0  # weight of the rewards'
     free_nats: NonNegative = 1.0  # KL that costs nothing
@@ -172,7 +172,7 @@ def mlp(inputs: int, widths: list[int], layer_norm: bool, outputs: int = 0) -> n
     """Hidden layers of the given widths, then a linear layer if `outputs` asks for one."""
     layers = nn.Sequential()
     for before, after in pairwise([inputs, *widths]):
-        layers.extend([nn.Linear(before, after), *([nn.LayerNorm(after), nn.SiLU()] if layer_norm else [nn.ELU()])])
+        layers.extend([nn.Linear(before, after), *([nn.LayerNorm(after), nn.SiLU()] if layer_norm else [nn.ReLU()])])
     return layers.append(nn.Linear([inputs, *widths][-1], outputs)) if outputs else layers
 
 
@@ -180,7 +180,7 @@ def frame_encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -
     """Four convolutions, unless `depth` is 0, then an MLP. Also returns the size of its output."""
     layers = nn.Sequential()
     for before, after in pairwise([args.channels, depth, 2 * depth, 4 * depth, 8 * depth] if depth else []):
-        layers.extend([nn.Conv2d(before, after, 4, 2), nn.ELU()])  # 64 → 31 → 14 → 6 → 2 pixels
+        layers.extend([nn.Conv2d(before, after, 4, 2), nn.ReLU()])  # 64 → 31 → 14 → 6 → 2 pixels
     flat = 32 * depth or args.channels * args.frame_size**2
     layers.extend([nn.Flatten(), mlp(flat, widths, args.layer_norm, outputs)])
     return layers, outputs or [flat, *widths][-1]
@@ -199,10 +199,10 @@ def frame_decoder(args: Args, inputs: int) -> nn.Sequential:
     shape = (32 * depth, 1, 1) if depth else (args.channels, args.frame_size, args.frame_size)
     layers = nn.Sequential(mlp(inputs, widths, args.layer_norm, math.prod(shape)), nn.Unflatten(1, shape))
     if depth:  # 1 → 5 → 13 → 30 → 64 pixels
-        layers.extend([Spread(32 * depth, 4 * depth, 5, 2), nn.ELU()])
-        layers.extend([nn.ConvTranspose2d(4 * depth, 2 * depth, 5, 2), nn.ELU()])
+        layers.extend([Spread(32 * depth, 4 * depth, 5, 2), nn.ReLU()])
+        layers.extend([nn.ConvTranspose2d(4 * depth, 2 * depth, 5, 2), nn.ReLU()])
         layers.extend(
-            [nn.ConvTranspose2d(2 * depth, depth, 6, 2), nn.ELU(), nn.ConvTranspose2d(depth, args.channels, 6, 2)]
+            [nn.ConvTranspose2d(2 * depth, depth, 6, 2), nn.ReLU(), nn.ConvTranspose2d(depth, args.channels, 6, 2)]
         )
     return layers
 
