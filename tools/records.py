@@ -47,7 +47,7 @@ class Record:
     settings: dict[str, Any]
     variant: str  # the flags that set it apart from its preset; empty for the script as it comes
     summary: dict[str, Any]
-    curve: dict[str, list]
+    curve: dict[str, list]  # empty for a published run of which only the summary was kept
     source: Path = field(default=Path(), compare=False)  # its folder, or that of the report that held it
 
     @property
@@ -212,7 +212,7 @@ def read(sources: list[Path]) -> tuple[list[Record], list[str]]:
         left_out += [
             f"{other.source} repeats the settings and seed of {first.source}"
             for other in others
-            if other.id != first.id
+            if other.id != first.id and other.curve
         ]
     tell_apart(unique)
     return sorted(unique, key=lambda record: (record.algo, record.experiment, record.settings["seed"])), left_out

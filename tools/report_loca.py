@@ -206,7 +206,7 @@ def sections(records: list[Record], shown: list[tuple[Record, dict]]) -> Iterato
         yield f"### With the {style.plain(preset)} preset"
         yield summary_table(compared)
     yield "### Learning curves"
-    yield from curve_figures(records)
+    yield from curve_figures([record for record in records if record.curve])
     if shown:
         yield "### Predicted reward, and which partial model owns which states"
         yield from map_figures(shown)
