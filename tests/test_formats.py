@@ -20,8 +20,8 @@ def test_a_released_run_folder_resumes_whole_and_evaluates(version, tmp_path, ca
         script = importlib.import_module(f"algos.{folder.name}")
         rows, summary = read_metrics(folder), read_summary(folder)
         (folder / "summary.json").unlink()  # as if it had been killed just after its last checkpoint
-        for extra in ([], ["--evaluate"]):
-            script.main(parse(script.Args, script.PRESETS, ["--run-dir", str(folder), *extra]))
-        assert "phase 2: score" in capsys.readouterr().out.splitlines()[-1]
+        for extra in [[], ["--evaluate"]][: 1 + hasattr(script.Args, "evaluate")]:
+            script.main(parse(script.Args, getattr(script, "PRESETS", {}), ["--run-dir", str(folder), *extra]))
+            assert ("phase 2: score" if extra else "resuming at step") in capsys.readouterr().out
         assert read_metrics(folder) == rows
         assert read_summary(folder) | dict.fromkeys(COSTS) == summary | dict.fromkeys(COSTS)
