@@ -25,12 +25,12 @@ SHORT_DISCOVERY |= {"embedding_cnn_depth": 0, "embedding_width": 64, "classifier
 
 @dataclass
 class Args:
-    """Time every script, and compare with plain baselines. With the defaults it takes about 20 minutes."""
+    """Time every script, and compare with plain baselines. With the defaults it takes about half an hour."""
 
     parts: list[Literal["scripts", "ratios"]] = field(default_factory=lambda: ["scripts", "ratios"])  # what to time
     preset: list[Literal["quick", "paper"]] = field(default_factory=lambda: ["quick", "paper"])  # the sizes
     algo: list[str] = field(default_factory=list)  # how the scripts' names begin; by default all
-    device: str = "cpu"  # of the scripts
+    device: Literal["cpu", "cuda"] = "cpu"  # of the scripts
     threads: Few = 1  # of the scripts, 0 for all
     compile: bool = False  # also time with --compile
     updates: Count = 30  # in each run; a tenth as many for the convolutional networks on a CPU
@@ -55,9 +55,9 @@ def short_run(settings: dict[str, Any], args: Args, replay: int) -> dict[str, An
     return {name: value for name, value in flags.items() if name in settings}
 
 
-def command_seconds(algo: str, *words: str, status: int = 0) -> float:
-    start = time.monotonic()
-    process = subprocess.run([sys.executable, str(grid.ALGOS / f"{algo}.py"), *words], capture_output=True, text=True)
+def command_seconds(algo: str, *words: str, status: int = 0, device: str = "cpu") -> float:
+    python, start = [sys.executable, *["-m", "tools.synchronised", device] * (device != "cpu")], time.monotonic()
+    process = subprocess.run([*python, str(grid.ALGOS / f"{algo}.py"), *words], capture_output=True, text=True)
     if process.returncode != status:
         raise UserError(f"{algo} failed: {process.stderr.strip()}")
     return time.monotonic() - start
@@ -69,7 +69,7 @@ def measure(algo: str, choices: dict[str, str], args: Args, replay: int = 1, com
     flags = choices | short_run(settings, args, replay) | {"device": args.device, "threads": args.threads}
     words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()] + ["--compile"] * compile
     with tempfile.TemporaryDirectory() as folder:
-        total = command_seconds(algo, *words, "--run-dir", folder)
+        total = command_seconds(algo, *words, "--run-dir", folder, device=args.device)
         summary = read_summary(Path(folder)) or {}
     found = {name: each["median"] for name, each in summary["timings"].items()}
     found |= {"start": total - summary["wall_seconds"] + found["start"], "gigabytes": summary["peak_gigabytes"]}
