@@ -97,9 +97,9 @@ class MountainCarLoCA(LoCAVectorEnv):
         return _interpolation(self.cars) @ _grid_values(self.phase, self.slippery)
 
     def survey(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Every action from the centre of each cell that is not terminal."""
+        """Every action from the centre of each cell, T2's included, or it would show only as a thin rim."""
         centres = np.stack(np.meshgrid(*(axis.centres() for axis in self.map_axes)), -1).reshape(-1, 2)
-        states = centres[~in_target(centres).any(1)].repeat(3, 0)
+        states = centres.repeat(3, 0)
         return states, np.arange(len(states)) % 3, states
 
     def _draw_starts(self, count: int) -> np.ndarray:
