@@ -32,10 +32,10 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 import envs
-from envs.console import Progress, report, require_memory, say
+from envs.console import Progress, log_evaluation, report, require_memory, say
 from envs.errors import short_errors
 from envs.flags import Count, Few, Fraction, Natural, NonNegative, Parallel, Positive, Size, parse
-from envs.maps import picture, reward_maps
+from envs.maps import picture
 from envs.run import CHECKPOINT, wandb_group
 
 
@@ -84,6 +84,7 @@ class Args:
     embedding_batch_size: Size = 64  # steps in each of those updates
     embedding_lr: Positive = 2e-3  # learning rate of the embedding
     negatives: Count = 1  # unlike states that the contrastive loss sums over
+    episode_negatives: Few = 0  # frames of a state's own episode that a second such loss keeps it away from
     beta: Positive = 1.0  # what their squared distances should add up to (β)
 
     # World model
@@ -144,7 +145,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         batch_size=22, sequence_length=12, blind_share=0.25, pretrain_updates=40_000, train_every=128, model_lr=1e-3,
         width=192, model_only_updates=40_000,
         head_width=192,
-        embedding_width=128, embedding_updates=5000,
+        embedding_width=128, embedding_updates=5000, episode_negatives=1, local_radius=0.07, local_capacity=2,
     ),
     "paper": dict(  # Table 10, and the LoCA authors' DreamerV2
         phase1_steps=1_000_000, phase2_steps=1_000_000, eval_every=10_000, eval_episodes=8, final_episodes=100,
@@ -203,7 +204,7 @@ def frame_encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -
     layers = nn.Sequential()
     for before, after in pairwise([args.channels, depth, 2 * depth, 4 * depth, 8 * depth] if depth else []):
         layers.extend([nn.Conv2d(before, after, 4, 2), nn.ELU()])  # 64 → 31 → 14 → 6 → 2 pixels
-    flat = 32 * depth or args.channels * args.frame_size**2
+    flat = 8 * depth * 2 * 2 if depth else args.channels * args.frame_size**2
     layers.extend([nn.Flatten(), mlp(flat, widths, args.layer_norm, outputs)])
     return layers, outputs or [flat, *widths][-1]
 
@@ -223,9 +224,8 @@ def frame_decoder(args: Args, inputs: int) -> nn.Sequential:
     if depth:  # 1 → 5 → 13 → 30 → 64 pixels
         layers.extend([Spread(32 * depth, 4 * depth, 5, 2), nn.ELU()])
         layers.extend([nn.ConvTranspose2d(4 * depth, 2 * depth, 5, 2), nn.ELU()])
-        layers.extend(
-            [nn.ConvTranspose2d(2 * depth, depth, 6, 2), nn.ELU(), nn.ConvTranspose2d(depth, args.channels, 6, 2)]
-        )
+        layers.extend([nn.ConvTranspose2d(2 * depth, depth, 6, 2), nn.ELU()])
+        layers.append(nn.ConvTranspose2d(depth, args.channels, 6, 2))
     return layers
 
 
@@ -485,10 +485,8 @@ class LocalReplay:
             run.save_arrays(f"replay/{start:09}.npz", stored | {"frames": stored["frames"].cpu().numpy()})
             self.saved_sizes.append(self.size)
         arrays = {name: torch.tensor(getattr(self, name)[: self.held]) for name in ("ids", "points", "labels")}
-        counts = {
-            name: getattr(self, name) for name in ("size", "held", "held_after_drop", "first_rows", "saved_sizes")
-        }
-        return {"arrays": arrays, "counts": counts}
+        counts = "size", "held", "held_after_drop", "first_rows", "saved_sizes"
+        return {"arrays": arrays, "counts": {name: getattr(self, name) for name in counts}}
 
     def load(self, run: envs.Run, saved: dict[str, Any]) -> None:
         vars(self).update(saved["counts"])
@@ -503,13 +501,95 @@ class LocalReplay:
                     array[here] = upload(written[name][there], array.device)
 
 
+# ------------------------------------------------------------------------------------------------------ Optimisation
+
+
+def require_finite(values: Tensor) -> Tensor:
+    if not values.isfinite().all():
+        raise FloatingPointError("a loss, weight or embedding is not finite. The last checkpoint is kept")
+    return values
+
+
+def laid_out(weight: Tensor, gradient: Tensor) -> Tensor:
+    """The fused step pairs the two up by their place in memory."""
+    return gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
+
+
+@torch.no_grad()
+def adam_step(weights: list, gradients: list, state: list, lr: float, epsilon: float, decay: float) -> None:
+    """`decay` is the share of each weight to remove, whatever the learning rate."""
+    means, squares, steps = ([moments[name] for moments in state] for name in ("exp_avg", "exp_avg_sq", "step"))
+    traced = torch.compiler.is_compiling()  # the compiler does its own fusing
+    how: dict[str, Any] = dict(fused=not traced, foreach=traced, capturable=traced, amsgrad=False, maximize=False)
+    rule: dict[str, Any] = dict(beta1=0.9, beta2=0.999, eps=epsilon, weight_decay=decay / lr)
+    adam(weights, gradients, means, squares, [], steps, lr=lr, decoupled_weight_decay=True, **how, **rule)
+
+
+class Adam:
+    """torch's Adam in its functional form, since an optimiser object would cut a compiled update into pieces."""
+
+    def __init__(self, args: Args, rates: dict[nn.Module, float]) -> None:
+        self.args, self.rates = args, list(rates.values())
+        self.weights = [weight for network in rates for weight in network.parameters()]
+        self.owners = [owner for owner, network in enumerate(rates) for _ in network.parameters()]
+        self.state = [
+            {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight), "step": weight.new_zeros(())}
+            for weight in self.weights
+        ]
+        for moments in self.state:
+            for tensor in moments.values():
+                torch._dynamo.mark_static_address(tensor)  # so that a CUDA graph may change it in place
+
+    def descend(self, *losses: Tensor) -> None:
+        """One clipped step of each network on a loss of its own. Frozen and unused weights are left alone."""
+        args = self.args
+        for owner, (loss, lr) in enumerate(zip(losses, self.rates, strict=True)):
+            free = [i for i, weight in enumerate(self.weights) if weight.requires_grad and self.owners[i] == owner]
+            found = torch.autograd.grad(loss, [self.weights[i] for i in free], allow_unused=True)
+            used = {i: laid_out(self.weights[i], each) for i, each in zip(free, found, strict=True) if each is not None}
+            scale = (args.max_grad_norm / (nn.utils.get_total_norm([*used.values()]) + 1e-6)).clamp(max=1)
+            weights, gradients = [self.weights[i] for i in used], list(torch._foreach_mul([*used.values()], scale))
+            adam_step(weights, gradients, [self.state[i] for i in used], lr, args.adam_epsilon, args.weight_decay)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"state": dict(enumerate(self.state))}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Weights that it leaves out start afresh."""
+        for index, moments in enumerate(self.state):
+            for name, tensor in moments.items():
+                tensor.copy_(torch.as_tensor(saved["state"].get(index, {}).get(name, 0)))
+
+
+def compiled(function: Callable, args: Args, device: torch.device) -> Callable:
+    """With --compile one graph, gradients and Adam included, which a GPU replays with a single launch."""
+    if not args.compile:
+        return function
+    torch._dynamo.config.trace_autograd_ops = True
+    torch._dynamo.config.recompile_limit = 256  # each network, batch size and set of frozen weights has its own graph
+    mode = "reduce-overhead" if device.type == "cuda" else None
+    return torch.compile(function, mode=mode, fullgraph=True, dynamic=False)
+
+
+def fit(network: nn.Module, lr: float, batches: np.ndarray, loss: Callable[[np.ndarray], Tensor]) -> None:
+    """One Adam step per batch, at a rate that falls to zero."""
+    optimiser = torch.optim.Adam(network.parameters(), lr, fused=True)
+    decay = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, len(batches))
+    for batch in batches:
+        optimiser.zero_grad()
+        require_finite(loss(batch)).backward()
+        optimiser.step()
+        decay.step()
+
+
 # ------------------------------------------------------------------------------------------------------------ Losses
 
 
 def locality_loss(here: Tensor, there: Tensor, elsewhere: Tensor, args: Args) -> Tensor:
     """LoFo's contrastive loss on embeddings of states, of their successors, and of random states.
 
-    It is taken in expectation over which of the random states are drawn as a state's negatives.
+    It is taken in expectation over which of the random states are drawn as a state's negatives. They are
+    [other, embedding] if all states share them, else [state, other, embedding].
     """
     variance, far = torch.var_mean((here[:, None] - elsewhere).square().sum(-1), 1, correction=0)
     near = (here - there).square().sum(-1)
@@ -530,7 +610,8 @@ def blind_steps(batch: Batch, share: float) -> Tensor | None:
     """Some sequences go blind between a quarter and half of the way. The KL alone teaches rare events too slowly."""
     if not share:
         return None
-    length, (chosen, start) = len(batch.rewards), torch.rand_like(batch.rewards[:2])
+    length = len(batch.rewards)
+    chosen, start = torch.rand_like(batch.rewards[:2])  # two uniform numbers for each sequence
     time = torch.arange(length, device=start.device)[:, None]
     return ((chosen < share) & (time >= length * (1 + start) / 4))[..., None]
 
@@ -572,9 +653,8 @@ def behaviour_losses(
             trajectory.append(rssm.imagine(trajectory[-1], actions[-1]))
         states = torch.stack(trajectory)  # [horizon + 1, start, state]
         rewards = args.reward_scale * reward(states[1:])
-        returns = lambda_returns(
-            rewards, behaviour.target_critic(states[1:])[..., 0], args.discount, args.return_lambda
-        )
+        targets = behaviour.target_critic(states[1:])[..., 0]
+        returns = lambda_returns(rewards, targets, args.discount, args.return_lambda)
 
     origins = states[:-1].detach()
     choice, values = TruncatedNormal(behaviour.actor(origins)), behaviour.critic(origins)[..., 0]
@@ -584,83 +664,6 @@ def behaviour_losses(
         "actor": -(weights * (objective + args.entropy_weight * choice.entropy())).mean(),
         "critic": (weights * (values - returns.detach()).square()).mean() / 2,
     }
-
-
-def require_finite(values: Tensor) -> Tensor:
-    if not values.isfinite().all():
-        raise FloatingPointError("a loss, weight or embedding is not finite. The last checkpoint is kept")
-    return values
-
-
-def laid_out(weight: Tensor, gradient: Tensor) -> Tensor:
-    """The fused step pairs the two up by their place in memory."""
-    return gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
-
-
-@torch.no_grad()
-def adam_step(weights: list, gradients: list, state: list, lr: float, epsilon: float = 1e-8, decay: float = 0) -> None:
-    """`decay` is the share of each weight to remove, whatever the learning rate."""
-    means, squares, steps = ([moments[name] for moments in state] for name in ("exp_avg", "exp_avg_sq", "step"))
-    traced = torch.compiler.is_compiling()  # the compiler does its own fusing
-    how: dict[str, Any] = dict(fused=not traced, foreach=traced, capturable=traced, amsgrad=False, maximize=False)
-    rule: dict[str, Any] = dict(beta1=0.9, beta2=0.999, eps=epsilon, weight_decay=decay / lr)
-    adam(weights, gradients, means, squares, [], steps, lr=lr, decoupled_weight_decay=True, **how, **rule)
-
-
-class Adam:
-    """torch's Adam in its functional form, since an optimiser object would cut a compiled update into pieces."""
-
-    def __init__(self, args: Args, rates: dict[nn.Module, float], weight_decay: float = 0.0) -> None:
-        self.args, self.weight_decay, self.rates = args, weight_decay, list(rates.values())
-        self.weights = [weight for network in rates for weight in network.parameters()]
-        self.owners = [owner for owner, network in enumerate(rates) for _ in network.parameters()]
-        self.state = [
-            {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight), "step": weight.new_zeros(())}
-            for weight in self.weights
-        ]
-        for moments in self.state:
-            for tensor in moments.values():
-                torch._dynamo.mark_static_address(tensor)  # so that a CUDA graph may change it in place
-
-    def descend(self, *losses: Tensor) -> None:
-        """One clipped step of each network on a loss of its own. Frozen and unused weights are left alone."""
-        for owner, (loss, lr) in enumerate(zip(losses, self.rates, strict=True)):
-            free = [i for i, weight in enumerate(self.weights) if weight.requires_grad and self.owners[i] == owner]
-            found = torch.autograd.grad(loss, [self.weights[i] for i in free], allow_unused=True)
-            used = {i: laid_out(self.weights[i], each) for i, each in zip(free, found, strict=True) if each is not None}
-            scale = (self.args.max_grad_norm / (nn.utils.get_total_norm([*used.values()]) + 1e-6)).clamp(max=1)
-            weights, gradients = [self.weights[i] for i in used], list(torch._foreach_mul([*used.values()], scale))
-            adam_step(weights, gradients, [self.state[i] for i in used], lr, self.args.adam_epsilon, self.weight_decay)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"state": dict(enumerate(self.state))}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Weights that it leaves out start afresh."""
-        for index, moments in enumerate(self.state):
-            for name, tensor in moments.items():
-                tensor.copy_(torch.as_tensor(saved["state"].get(index, {}).get(name, 0)))
-
-
-def compiled(function: Callable, args: Args, device: torch.device) -> Callable:
-    """With --compile one graph, gradients and Adam included, which a GPU replays with a single launch."""
-    if not args.compile:
-        return function
-    torch._dynamo.config.trace_autograd_ops = True
-    torch._dynamo.config.recompile_limit = 256  # each network, batch size and set of frozen weights has its own graph
-    mode = "reduce-overhead" if device.type == "cuda" else None
-    return torch.compile(function, mode=mode, fullgraph=True, dynamic=False)
-
-
-def fit(network: nn.Module, lr: float, batches: np.ndarray, loss: Callable[[np.ndarray], Tensor]) -> None:
-    """One Adam step per batch, at a rate that falls to zero."""
-    optimiser = torch.optim.Adam(network.parameters(), lr, fused=True)
-    decay = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, len(batches))
-    for batch in batches:
-        optimiser.zero_grad()
-        require_finite(loss(batch)).backward()
-        optimiser.step()
-        decay.step()
 
 
 # ------------------------------------------------------------------------------------------------------------- Agent
@@ -703,9 +706,9 @@ class LoFoAgent(nn.Module):
         self.behaviour = Behaviour(args, self.model.state_size, action_size)
         self.register_buffer("state", torch.zeros(args.num_envs, self.model.state_size))
         self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.model_optimiser = Adam(args, {self.model: args.model_lr}, args.weight_decay)
+        self.model_optimiser = Adam(args, {self.model: args.model_lr})
         rates: dict[nn.Module, float] = {self.behaviour.actor: args.actor_lr, self.behaviour.critic: args.critic_lr}
-        self.behaviour_optimiser = Adam(args, rates, args.weight_decay)
+        self.behaviour_optimiser = Adam(args, rates)
         self.learn_model = compiled(self._learn_model, args, device)
         self.learn_behaviour = compiled(self._learn_behaviour, args, device)
 
@@ -771,28 +774,36 @@ class LoFoAgent(nn.Module):
             if status.random_steps_left <= 0:
                 self.end_random_steps()
             return
-        self.remember(np.r_[replay.newest])
+        self.remember(np.arange(replay.newest.start, replay.newest.stop))
         replay.drop_unneeded()
         status.update_credit += steps
 
+    def embed(self, steps: np.ndarray) -> Tensor:
+        return self.embedding(self.pixels(pick(self.replay.frames, steps)))
+
     @torch.no_grad()
     def remember(self, steps: np.ndarray) -> None:
-        points = require_finite(self.embedding(self.pixels(pick(self.replay.frames, steps))))
-        self.replay.remember(steps, points.cpu().numpy())
+        self.replay.remember(steps, require_finite(self.embed(steps)).cpu().numpy())
 
     def learn_locality(self) -> None:
         """Train the embedding to put consecutive frames close together and random ones far apart. Then apply LoFo."""
         args, replay = self.args, self.replay
-        rows, firsts, _ = replay.episodes(np.arange(replay.held))
-        steps = np.flatnonzero(rows > firsts)
+        rows, firsts, ends = replay.episodes(np.arange(replay.held))
+        times, latest = rows - firsts, np.minimum(ends - 1 - firsts, args.embedding_steps)  # within each episode
+        steps = np.flatnonzero(times > 0)
         # The embedding is finest where its data is, and late in an episode a random arm is nearly always trapped.
-        early = steps[(rows - firsts)[steps] <= args.embedding_steps]
+        early = np.flatnonzero((times > 0) & (times <= latest))
 
         def loss(batch: np.ndarray) -> Tensor:
             chosen = np.concatenate([batch - args.num_envs, batch, self.rng.choice(early, 128)])
-            embedded = self.embedding(self.pixels(pick(replay.frames, chosen)))
-            here, there, elsewhere = embedded.tensor_split([len(batch), 2 * len(batch)])
-            return locality_loss(here, there, elsewhere, args)
+            here, there, elsewhere = self.embed(chosen).tensor_split([len(batch), 2 * len(batch)])
+            total = locality_loss(here, there, elsewhere, args)
+            if args.episode_negatives:  # or moving targets alone would tell random frames apart, and the arm be ignored
+                size = len(batch), args.episode_negatives
+                shifts = self.rng.integers(1, latest[batch, None], size, endpoint=True) - times[batch, None]
+                mates = batch[:, None] + shifts * args.num_envs
+                total += locality_loss(here, there, self.embed(mates.ravel()).unflatten(0, size), args)
+            return total
 
         batches = self.rng.choice(early, (args.embedding_updates, args.embedding_batch_size))
         fit(self.embedding, args.embedding_lr, batches, loss)
@@ -936,7 +947,7 @@ def tracking(args: Args, run: envs.Run) -> Iterator[Callable[[dict[str, Any]], N
             "video": lambda path: wandb.Video(str(path), format="gif"),
             "maps": lambda maps: wandb.Image(picture(maps), caption="true and predicted reward"),
         }
-        yield lambda row: tracker.log({name: media.get(name, lambda same: same)(row[name]) for name in row})
+        yield lambda row: tracker.log(row | {name: wrap(row[name]) for name, wrap in media.items() if name in row})
         tracker.summary.update(run.summary or {})
     finally:
         tracker.finish(exit_code=0 if run.summary else 1)
@@ -964,10 +975,9 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
     def save() -> None:
         record["losses"] = checked(agent, record["losses"])
         checkpoint = {name: part.state_dict() for name, part in parts.items()}
+        checkpoint |= {"replay": agent.replay.save(run), "run": run.state_dict(), "record": record}
         with run.replacing(CHECKPOINT) as file:
-            torch.save(
-                {**checkpoint, "replay": agent.replay.save(run), "run": run.state_dict(), "record": record}, file
-            )
+            torch.save(checkpoint, file)
 
     if run.has_begun:
         checkpoint = restore(run, parts)
@@ -984,7 +994,7 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
         return steps / 500 + updates
 
     steps = args.phase1_steps + args.phase2_steps
-    updates = (args.pretrain_updates + (steps - args.random_steps) / args.train_every) * (steps > args.random_steps)
+    updates = args.pretrain_updates + (steps - args.random_steps) / args.train_every
     progress = Progress(work(schedule.global_step, agent.status.updates), work(steps, updates))
     with tracking(args, run) as track, progress:
         while not schedule.finished:  # A turn is one update or one step, so a stop is never far off.
@@ -1001,15 +1011,7 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
                 record["losses"] = checked(agent, record["losses"])
                 with agent.evaluation_policy() as policy:
                     evaluation = evaluator.record(policy)
-                speed = {"charts/SPS": schedule.global_step / run.wall_seconds}
-                row = run.log(schedule.global_step, evaluation.metrics | speed | record["losses"])
-                say(f"step {schedule.global_step:,}, phase {schedule.phase}, {run.wall_seconds:.0f} s: {evaluation}")
-                if evaluator.phase_ended:
-                    row["maps"] = reward_maps(schedule.task, schedule.phase, agent.expect)
-                    run.save_arrays(f"maps/phase{schedule.phase}.npz", row["maps"])
-                if args.capture_video and evaluator.phase_ended:
-                    row["video"] = run.save_video(f"phase{schedule.phase}", evaluation.video)
-                track(row)
+                track(log_evaluation(run, evaluator, evaluation, record["losses"], agent.expect))
                 run.lap("evaluation")
 
             progress.show(work(schedule.global_step, agent.status.updates), f"step {schedule.global_step:,}")

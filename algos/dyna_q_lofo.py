@@ -31,10 +31,10 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 import envs
-from envs.console import Progress, report, require_memory, say
+from envs.console import Progress, log_evaluation, report, require_memory, say
 from envs.errors import short_errors
 from envs.flags import Count, Few, Fraction, Natural, NonNegative, Parallel, Positive, Size, parse
-from envs.maps import picture, reward_maps
+from envs.maps import picture
 from envs.run import CHECKPOINT, wandb_group
 
 
@@ -101,7 +101,7 @@ class Args:
     planning_updates: Size = 32  # updates of Q in a round
     planning_batch_size: Size = 256  # imagined states in each of those updates
     advantage_scale: Positive = 10.0  # how much larger Q's outputs make the gaps between actions
-    advantage_weight: Positive = 0.4  # weight of the gaps' loss; 2, with no stretching, gives the squared error of Q
+    advantage_weight: Positive = 0.4  # weight of the gaps' loss; unstretched, 2 weighs small errors as the paper does
     target_every: Count = 1  # rounds between copies of Q to its target
     q_lr: Positive = 3e-3  # learning rate of Q
 
@@ -320,65 +320,8 @@ def draw(groups: list[np.ndarray], labels: np.ndarray, rng: np.random.Generator)
     return drawn
 
 
-class LocalReplay(nn.Module):
-    """The LoFo buffer: a new step with `capacity` stored neighbours within `radius` pushes out the oldest of them.
-
-    Rows are in order of age. The older ones are in a k-d tree and the rest are searched one by one. When the rest have
-    grown too many, the forgotten rows are dropped and the tree is built again.
-    """
-
-    def __init__(self, step_dtype: np.dtype, embedding_size: int, radius: float, capacity: int) -> None:
-        super().__init__()
-        self.radius, self.capacity = radius, capacity
-        self.store = Growing([("step", step_dtype), ("point", np.float32, (embedding_size,)), ("kept", bool)])
-        self.in_tree = 0  # how many rows
-        self.tree: Any = None  # built when needed
-
-    def add(self, steps: np.ndarray, points: np.ndarray) -> None:
-        """Add steps in order, with the embeddings of their states."""
-        new = np.empty(len(steps), self.store.rows.dtype)
-        new["step"], new["point"], new["kept"] = steps, points, True
-        self.store.extend(new)
-        rows, in_tree = self.store.rows, self.in_tree
-        if self.tree is None:
-            self.tree = scipy.spatial.KDTree(rows["point"][:in_tree], balanced_tree=False, compact_nodes=False)
-        neighbours = self.tree.query_ball_point(points, self.radius, return_sorted=True).tolist()
-        near = scipy.spatial.distance.cdist(points, rows["point"][in_tree:], "sqeuclidean") <= self.radius**2
-        for index, row in np.argwhere(np.tril(near, near.shape[1] - len(new) - 1)).tolist():  # earlier rows only
-            neighbours[index].append(in_tree + row)
-        kept = rows["kept"].data  # a memoryview is much faster to index one item at a time
-        for candidates in neighbours:
-            stored = [row for row in candidates if kept[row]]
-            if len(stored) >= self.capacity:
-                kept[stored[0]] = False
-        if len(rows) - in_tree > 8 * math.sqrt(in_tree):  # this balances the cost of searching and of building
-            self.store.size = 0
-            self.store.extend(rows[rows["kept"]])
-            self.in_tree, self.tree = self.store.size, None
-
-    def sample(self, count: int, balance: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Steps, and whether they are terminal."""
-        steps, kept = self.store.rows["step"], self.store.rows["kept"]
-        groups = [np.flatnonzero(kept & (steps["terminated"] == terminal)) for terminal in (False, True)]
-        labels = share_out([len(group) for group in groups], count, balance, rng)
-        return steps[draw(groups, labels, rng)], labels
-
-    def get_extra_state(self) -> int:
-        return self.in_tree
-
-    def set_extra_state(self, state: int) -> None:
-        self.in_tree, self.tree = state, None
-
-
-# ---------------------------------------------------------------------------------------------------------- Networks
-
-
-def mlp(args: Args, inputs: int, widths: list[int], outputs: int = 0) -> nn.Sequential:
-    """Hidden layers of the given widths, then a linear layer if `outputs` asks for one."""
-    layers = nn.Sequential()
-    for before, after in pairwise([inputs, *widths]):
-        layers.extend([nn.Linear(before, after), getattr(nn, args.activation)()])
-    return layers.append(nn.Linear([inputs, *widths][-1], outputs)) if outputs else layers
+# ----------------------------------------------------------------------------------------------- Faster convolutions
+# Only MiniGrid's `paper` preset uses these.
 
 
 class Spread(nn.ConvTranspose2d):
@@ -398,15 +341,25 @@ class OncePerRow(nn.Sequential):
         prints = F.linear(input.detach(), fingerprint(input.shape[1])).numpy()
         _, first, inverse = np.unique(prints.view("V16").ravel(), return_index=True, return_inverse=True)
         first = np.resize(first, min(len(input), math.ceil(len(first) / 8) * 8))  # each new size is tuned for anew
-        return (
-            super().forward(input.index_select(0, torch.from_numpy(first))).index_select(0, torch.from_numpy(inverse))
-        )
+        distinct = super().forward(input.index_select(0, torch.from_numpy(first)))
+        return distinct.index_select(0, torch.from_numpy(inverse))
 
 
 @cache
 def fingerprint(size: int) -> Tensor:
     """Rows that agree on these four projections are the same."""
     return torch.randn(4, size, generator=torch.Generator().manual_seed(0))
+
+
+# ---------------------------------------------------------------------------------------------------------- Networks
+
+
+def mlp(args: Args, inputs: int, widths: list[int], outputs: int = 0) -> nn.Sequential:
+    """Hidden layers of the given widths, then a linear layer if `outputs` asks for one."""
+    layers = nn.Sequential()
+    for before, after in pairwise([inputs, *widths]):
+        layers.extend([nn.Linear(before, after), getattr(nn, args.activation)()])
+    return layers.append(nn.Linear([inputs, *widths][-1], outputs)) if outputs else layers
 
 
 def encoder(args: Args, size: int, widths: list[int], outputs: int = 0) -> tuple[nn.Sequential, int]:
@@ -428,7 +381,7 @@ class Predictor(nn.Module):
 
     def __init__(self, args: Args, size: int, conditions: int, outputs: int = 0, draws_frames: bool = False) -> None:
         super().__init__()
-        widths = ([args.width] * args.state_layers + [args.joint_width])[1:]
+        widths = [args.width] * (args.state_layers - 1) + [args.joint_width] if args.state_layers else []
         self.before, features = encoder(args, size, widths)
         joined = features + conditions
         self.output_size = outputs or (args.width if args.action_layers else joined)
@@ -493,19 +446,12 @@ def dynamics_losses(model: Any, batch: Batch, candidates: Tensor | None) -> dict
     return {"transition": errors.mean(), "termination": F.binary_cross_entropy_with_logits(logits, batch.terminated)}
 
 
+# ------------------------------------------------------------------------------------------------------ Optimisation
+
+
 def laid_out(weight: Tensor, gradient: Tensor) -> Tensor:
     """The fused step pairs the two up by their place in memory."""
     return gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
-
-
-@torch.no_grad()
-def adam_step(weights: list, gradients: list, state: list, lr: float, epsilon: float = 1e-8, decay: float = 0) -> None:
-    """`decay` is the share of each weight to remove, whatever the learning rate."""
-    means, squares, steps = ([moments[name] for moments in state] for name in ("exp_avg", "exp_avg_sq", "step"))
-    traced = torch.compiler.is_compiling()  # the compiler does its own fusing
-    how: dict[str, Any] = dict(fused=not traced, foreach=traced, capturable=traced, amsgrad=False, maximize=False)
-    rule: dict[str, Any] = dict(beta1=0.9, beta2=0.999, eps=epsilon, weight_decay=decay / lr)
-    adam(weights, gradients, means, squares, [], steps, lr=lr, decoupled_weight_decay=True, **how, **rule)
 
 
 class Adam:
@@ -526,7 +472,12 @@ class Adam:
         free = [index for index, weight in enumerate(self.weights) if weight.requires_grad]
         weights = [self.weights[index] for index in free]
         gradients = list(map(laid_out, weights, torch.autograd.grad(loss, weights)))
-        adam_step(weights, gradients, [self.state[index] for index in free], self.lr)
+        means, squares, steps = ([self.state[i][name] for i in free] for name in ("exp_avg", "exp_avg_sq", "step"))
+        traced = torch.compiler.is_compiling()  # the compiler does its own fusing
+        how: dict[str, Any] = dict(fused=not traced, foreach=traced, capturable=traced, amsgrad=False, maximize=False)
+        rule: dict[str, Any] = dict(lr=self.lr, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.0)
+        with torch.no_grad():
+            adam(weights, gradients, means, squares, [], steps, decoupled_weight_decay=True, **how, **rule)
 
     def state_dict(self) -> dict[str, Any]:
         return {"state": dict(enumerate(self.state))}
@@ -654,7 +605,7 @@ class Planner(nn.Module):
             reached = after(states, moves)  # [rollout, action, size]
             onward = self.target.values(reached.flatten(0, 1)).amax(1).view_as(rewards)
             one_step = F.hardshrink(rewards, args.reward_floor) + args.discount * (1 - terminated) * onward
-            if args.rollout_length == 1:
+            if args.rollout_length == 1:  # the paper's one-step target
                 return states, one_step
             taken = self.target.stretched(states).argmax(1)
             going_on = terminated[rollout, taken] == 0
@@ -678,6 +629,9 @@ class Planner(nn.Module):
         return self.q.learn(minibatches(args.planning_updates, states.index_select(0, order), targets[order]))
 
 
+# -------------------------------------------------------------------------------------------------- Local forgetting
+
+
 def fit(network: nn.Module, lr: float, batches: np.ndarray, loss: Callable[[np.ndarray], Tensor]) -> None:
     """One Adam step per batch, at a rate that falls to zero."""
     optimiser = torch.optim.Adam(network.parameters(), lr, fused=True)
@@ -698,6 +652,56 @@ def contrastive_loss(near: Tensor, distances: Tensor, unlike: Tensor, args: Args
     far = (weights * distances).sum(1)
     variance = (weights * (distances - far[:, None]).square()).sum(1)
     return (near + (args.beta - args.negatives * far).square() + args.negatives * variance).mean()
+
+
+class LocalReplay(nn.Module):
+    """The LoFo buffer: a new step with `capacity` stored neighbours within `radius` pushes out the oldest of them.
+
+    Rows are in order of age. The older ones are in a k-d tree and the rest are searched one by one. When the rest have
+    grown too many, the forgotten rows are dropped and the tree is built again.
+    """
+
+    def __init__(self, step_dtype: np.dtype, embedding_size: int, radius: float, capacity: int) -> None:
+        super().__init__()
+        self.radius, self.capacity = radius, capacity
+        self.store = Growing([("step", step_dtype), ("point", np.float32, (embedding_size,)), ("kept", bool)])
+        self.in_tree = 0  # how many rows
+        self.tree: Any = None  # built when needed
+
+    def add(self, steps: np.ndarray, points: np.ndarray) -> None:
+        """Add steps in order, with the embeddings of their states."""
+        new = np.empty(len(steps), self.store.rows.dtype)
+        new["step"], new["point"], new["kept"] = steps, points, True
+        self.store.extend(new)
+        rows, in_tree = self.store.rows, self.in_tree
+        if self.tree is None:
+            self.tree = scipy.spatial.KDTree(rows["point"][:in_tree], balanced_tree=False, compact_nodes=False)
+        neighbours = self.tree.query_ball_point(points, self.radius, return_sorted=True).tolist()
+        near = scipy.spatial.distance.cdist(points, rows["point"][in_tree:], "sqeuclidean") <= self.radius**2
+        for index, row in np.argwhere(np.tril(near, near.shape[1] - len(new) - 1)).tolist():  # earlier rows only
+            neighbours[index].append(in_tree + row)
+        kept = rows["kept"].data  # a memoryview is much faster to index one item at a time
+        for candidates in neighbours:
+            stored = [row for row in candidates if kept[row]]
+            if len(stored) >= self.capacity:
+                kept[stored[0]] = False
+        if len(rows) - in_tree > 8 * math.sqrt(in_tree):  # this balances the cost of searching and of building
+            self.store.size = 0
+            self.store.extend(rows[rows["kept"]])
+            self.in_tree, self.tree = self.store.size, None
+
+    def sample(self, count: int, balance: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Steps, and whether they are terminal."""
+        steps, kept = self.store.rows["step"], self.store.rows["kept"]
+        groups = [np.flatnonzero(kept & (steps["terminated"] == terminal)) for terminal in (False, True)]
+        labels = share_out([len(group) for group in groups], count, balance, rng)
+        return steps[draw(groups, labels, rng)], labels
+
+    def get_extra_state(self) -> int:
+        return self.in_tree
+
+    def set_extra_state(self, state: int) -> None:
+        self.in_tree, self.tree = state, None
 
 
 # ------------------------------------------------------------------------------------------------------------- Agent
@@ -811,15 +815,15 @@ class LoFoAgent(nn.Module):
     def update_due(self) -> bool:
         return self.status.round_credit >= self.args.train_every
 
-    def model_batches(self) -> tuple[Batch, Tensor]:
-        """A round's batches of steps, one after the other, and their labels."""
+    def model_batches(self) -> Batch:
+        """A round's batches of steps, one after the other."""
         args, rng = self.args, self.rng
-        steps, owners = self.replay.sample(args.model_updates * args.batch_size, args.model_balance, rng)
-        batch, labels = self.states.batch(steps), upload(owners, self.device)
+        steps, _ = self.replay.sample(args.model_updates * args.batch_size, args.model_balance, rng)
+        batch = self.states.batch(steps)
         if not args.hard_steps:
-            return batch, labels
-        steps, owners = self.replay.sample(64 * HARD_STEPS, 0.0, rng)
-        pool, pool_labels = self.states.batch(steps), upload(owners, self.device)
+            return batch
+        steps, _ = self.replay.sample(64 * HARD_STEPS, 0.0, rng)
+        pool = self.states.batch(steps)
         with torch.no_grad():
             logits = self.model.network.termination(pool.states, pool.actions).flatten()
             errors = F.binary_cross_entropy_with_logits(logits, pool.terminated, reduction="none")
@@ -829,12 +833,12 @@ class LoFoAgent(nn.Module):
         def joined(usual: Tensor, pooled: Tensor) -> Tensor:
             return torch.cat([usual.unflatten(0, (args.model_updates, -1)), pooled[hard]], 1).flatten(0, 1)
 
-        return Batch(*map(joined, batch, pool)), joined(labels, pool_labels)
+        return Batch(*map(joined, batch, pool))
 
     def update(self) -> dict[str, Tensor]:
         """A round: learn the model, then plan with it."""
         args, status = self.args, self.status
-        losses = self.model.learn(minibatches(args.model_updates, self.model_batches()[0]), self.states.candidates)
+        losses = self.model.learn(minibatches(args.model_updates, self.model_batches()), self.states.candidates)
         if status.model_only_left:
             status.model_only_left -= 1
         else:
@@ -915,7 +919,7 @@ def tracking(args: Args, run: envs.Run) -> Iterator[Callable[[dict[str, Any]], N
             "video": lambda path: wandb.Video(str(path), format="gif"),
             "maps": lambda maps: wandb.Image(picture(maps), caption="true and predicted reward"),
         }
-        yield lambda row: tracker.log({name: media.get(name, lambda same: same)(row[name]) for name in row})
+        yield lambda row: tracker.log(row | {name: wrap(row[name]) for name, wrap in media.items() if name in row})
         tracker.summary.update(run.summary or {})
     finally:
         tracker.finish(exit_code=0 if run.summary else 1)
@@ -957,7 +961,7 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
         return steps / args.train_every / 20 + rounds
 
     steps = args.phase1_steps + args.phase2_steps
-    rounds = (args.pretrain_rounds + (steps - args.random_steps) / args.train_every) * (steps > args.random_steps)
+    rounds = args.pretrain_rounds + (steps - args.random_steps) / args.train_every
     progress = Progress(work(schedule.global_step, agent.status.rounds), work(steps, rounds))
     with tracking(args, run) as track, progress:
         while not schedule.finished:  # a turn is one round or one step, so a stop is never far off
@@ -974,15 +978,7 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
             if evaluator.due and (agent.status.rounds or evaluator.phase_ended):  # not during the first random steps
                 record["losses"] = checked(agent, record["losses"])
                 evaluation = evaluator.record(agent.evaluation_policy)
-                speed = {"charts/SPS": schedule.global_step / run.wall_seconds}
-                row = run.log(schedule.global_step, evaluation.metrics | speed | record["losses"])
-                say(f"step {schedule.global_step:,}, phase {schedule.phase}, {run.wall_seconds:.0f} s: {evaluation}")
-                if evaluator.phase_ended:
-                    row["maps"] = reward_maps(schedule.task, schedule.phase, agent.expect)
-                    run.save_arrays(f"maps/phase{schedule.phase}.npz", row["maps"])
-                if args.capture_video and evaluator.phase_ended:
-                    row["video"] = run.save_video(f"phase{schedule.phase}", evaluation.video)
-                track(row)
+                track(log_evaluation(run, evaluator, evaluation, record["losses"], agent.expect))
                 run.lap("evaluation")
 
             progress.show(work(schedule.global_step, agent.status.rounds), f"step {schedule.global_step:,}")

@@ -33,10 +33,10 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 import envs
-from envs.console import Progress, report, require_memory, say
+from envs.console import Progress, log_evaluation, report, require_memory, say
 from envs.errors import short_errors
 from envs.flags import Count, Few, Fraction, Natural, NonNegative, Parallel, Positive, Size, parse
-from envs.maps import picture, reward_maps
+from envs.maps import picture
 from envs.run import CHECKPOINT, wandb_group
 
 
@@ -88,7 +88,7 @@ class Args:
     model_updates: Size = 32  # updates in a round
     batch_size: Size = 192  # steps in a batch
     model_balance: Fraction = 0.25  # share of the gate's batch drawn equally from each buffer, not uniformly
-    hard_steps: Natural = 64  # extra steps in a batch from among those whose ending is worst predicted
+    hard_steps: Natural = 64  # extra steps in the gate's batch from among those that it gets most wrong
     model_lr: Positive = 2e-3  # learning rate of the model
 
     # Planning
@@ -103,7 +103,7 @@ class Args:
     planning_updates: Size = 32  # updates of Q in a round
     planning_batch_size: Size = 256  # imagined states in each of those updates
     advantage_scale: Positive = 10.0  # how much larger Q's outputs make the gaps between actions
-    advantage_weight: Positive = 0.4  # weight of the gaps' loss; 2, with no stretching, gives the squared error of Q
+    advantage_weight: Positive = 0.4  # weight of the gaps' loss; unstretched, 2 weighs small errors as the paper does
     target_every: Count = 1  # rounds between copies of Q to its target
     q_lr: Positive = 3e-3  # learning rate of Q
 
@@ -186,6 +186,7 @@ def check(args: Args) -> None:
 
 ACTIONS = 3  # in both domains
 HARD_STEPS = 256  # those of a round, picked from 64 times as many
+UNFILED = -1  # the label of a step that belongs to no partial model
 
 
 class Growing(nn.Module):
@@ -220,9 +221,6 @@ class Batch(NamedTuple):
     moves: Tensor  # the next frame, or the vector's standardised change: [step, size]
     rewards: Tensor  # [step]
     terminated: Tensor  # [step]; false at a time limit
-
-
-UNFILED = -1  # the label of a step that belongs to no partial model
 
 
 def upload(values: Any, device: torch.device) -> Tensor:
@@ -350,15 +348,8 @@ class SeparateBuffers(nn.Module):
         return draw([buffer.rows for buffer in self.parts], labels, rng), labels
 
 
-# ---------------------------------------------------------------------------------------------------------- Networks
-
-
-def mlp(args: Args, inputs: int, widths: list[int], outputs: int = 0) -> nn.Sequential:
-    """Hidden layers of the given widths, then a linear layer if `outputs` asks for one."""
-    layers = nn.Sequential()
-    for before, after in pairwise([inputs, *widths]):
-        layers.extend([nn.Linear(before, after), getattr(nn, args.activation)()])
-    return layers.append(nn.Linear([inputs, *widths][-1], outputs)) if outputs else layers
+# ----------------------------------------------------------------------------------------------- Faster convolutions
+# Only MiniGrid's `paper` preset uses these.
 
 
 class Spread(nn.ConvTranspose2d):
@@ -378,15 +369,25 @@ class OncePerRow(nn.Sequential):
         prints = F.linear(input.detach(), fingerprint(input.shape[1])).numpy()
         _, first, inverse = np.unique(prints.view("V16").ravel(), return_index=True, return_inverse=True)
         first = np.resize(first, min(len(input), math.ceil(len(first) / 8) * 8))  # each new size is tuned for anew
-        return (
-            super().forward(input.index_select(0, torch.from_numpy(first))).index_select(0, torch.from_numpy(inverse))
-        )
+        distinct = super().forward(input.index_select(0, torch.from_numpy(first)))
+        return distinct.index_select(0, torch.from_numpy(inverse))
 
 
 @cache
 def fingerprint(size: int) -> Tensor:
     """Rows that agree on these four projections are the same."""
     return torch.randn(4, size, generator=torch.Generator().manual_seed(0))
+
+
+# ---------------------------------------------------------------------------------------------------------- Networks
+
+
+def mlp(args: Args, inputs: int, widths: list[int], outputs: int = 0) -> nn.Sequential:
+    """Hidden layers of the given widths, then a linear layer if `outputs` asks for one."""
+    layers = nn.Sequential()
+    for before, after in pairwise([inputs, *widths]):
+        layers.extend([nn.Linear(before, after), getattr(nn, args.activation)()])
+    return layers.append(nn.Linear([inputs, *widths][-1], outputs)) if outputs else layers
 
 
 def encoder(args: Args, size: int, widths: list[int], outputs: int = 0) -> tuple[nn.Sequential, int]:
@@ -408,7 +409,7 @@ class Predictor(nn.Module):
 
     def __init__(self, args: Args, size: int, conditions: int, outputs: int = 0, draws_frames: bool = False) -> None:
         super().__init__()
-        widths = ([args.width] * args.state_layers + [args.joint_width])[1:]
+        widths = [args.width] * (args.state_layers - 1) + [args.joint_width] if args.state_layers else []
         self.before, features = encoder(args, size, widths)
         joined = features + conditions
         self.output_size = outputs or (args.width if args.action_layers else joined)
@@ -460,18 +461,6 @@ class Model(nn.Module):
         return {"reward": F.mse_loss(rewards.flatten(), batch.rewards), **dynamics_losses(self, batch, candidates)}
 
 
-class Gate(nn.Module):
-    """Tells whose step an action in a state would be."""
-
-    def __init__(self, args: Args, size: int) -> None:
-        super().__init__()
-        self.logits = Predictor(args, size, ACTIONS, args.max_partial_models)
-
-    def forward(self, batch: Batch, labels: Tensor) -> dict[str, Tensor]:
-        """The loss."""
-        return {"gate": F.cross_entropy(self.logits(batch.states, batch.actions)[:, 0], labels)}
-
-
 def dynamics_losses(model: Any, batch: Batch, candidates: Tensor | None) -> dict[str, Tensor]:
     """With candidates, the predicted frame need only be nearer the right one than the others."""
     moves = model.transition(batch.states, batch.actions)[:, 0]
@@ -485,19 +474,24 @@ def dynamics_losses(model: Any, batch: Batch, candidates: Tensor | None) -> dict
     return {"transition": errors.mean(), "termination": F.binary_cross_entropy_with_logits(logits, batch.terminated)}
 
 
+class Gate(nn.Module):
+    """Tells whose step an action in a state would be."""
+
+    def __init__(self, args: Args, size: int) -> None:
+        super().__init__()
+        self.logits = Predictor(args, size, ACTIONS, args.max_partial_models)
+
+    def forward(self, batch: Batch, labels: Tensor) -> dict[str, Tensor]:
+        """The loss."""
+        return {"gate": F.cross_entropy(self.logits(batch.states, batch.actions)[:, 0], labels)}
+
+
+# ------------------------------------------------------------------------------------------------------ Optimisation
+
+
 def laid_out(weight: Tensor, gradient: Tensor) -> Tensor:
     """The fused step pairs the two up by their place in memory."""
     return gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
-
-
-@torch.no_grad()
-def adam_step(weights: list, gradients: list, state: list, lr: float, epsilon: float = 1e-8, decay: float = 0) -> None:
-    """`decay` is the share of each weight to remove, whatever the learning rate."""
-    means, squares, steps = ([moments[name] for moments in state] for name in ("exp_avg", "exp_avg_sq", "step"))
-    traced = torch.compiler.is_compiling()  # the compiler does its own fusing
-    how: dict[str, Any] = dict(fused=not traced, foreach=traced, capturable=traced, amsgrad=False, maximize=False)
-    rule: dict[str, Any] = dict(beta1=0.9, beta2=0.999, eps=epsilon, weight_decay=decay / lr)
-    adam(weights, gradients, means, squares, [], steps, lr=lr, decoupled_weight_decay=True, **how, **rule)
 
 
 class Adam:
@@ -518,7 +512,12 @@ class Adam:
         free = [index for index, weight in enumerate(self.weights) if weight.requires_grad]
         weights = [self.weights[index] for index in free]
         gradients = list(map(laid_out, weights, torch.autograd.grad(loss, weights)))
-        adam_step(weights, gradients, [self.state[index] for index in free], self.lr)
+        means, squares, steps = ([self.state[i][name] for i in free] for name in ("exp_avg", "exp_avg_sq", "step"))
+        traced = torch.compiler.is_compiling()  # the compiler does its own fusing
+        how: dict[str, Any] = dict(fused=not traced, foreach=traced, capturable=traced, amsgrad=False, maximize=False)
+        rule: dict[str, Any] = dict(lr=self.lr, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.0)
+        with torch.no_grad():
+            adam(weights, gradients, means, squares, [], steps, decoupled_weight_decay=True, **how, **rule)
 
     def state_dict(self) -> dict[str, Any]:
         return {"state": dict(enumerate(self.state))}
@@ -646,7 +645,7 @@ class Planner(nn.Module):
             reached = after(states, moves)  # [rollout, action, size]
             onward = self.target.values(reached.flatten(0, 1)).amax(1).view_as(rewards)
             one_step = F.hardshrink(rewards, args.reward_floor) + args.discount * (1 - terminated) * onward
-            if args.rollout_length == 1:
+            if args.rollout_length == 1:  # the paper's one-step target
                 return states, one_step
             taken = self.target.stretched(states).argmax(1)
             going_on = terminated[rollout, taken] == 0
@@ -670,6 +669,13 @@ class Planner(nn.Module):
         return self.q.learn(minibatches(args.planning_updates, states.index_select(0, order), targets[order]))
 
 
+# ---------------------------------------------------------------------------------------------------- Partial models
+
+POOL = 3000  # the most steps of one kind that discovery looks at
+MIN_DEVIATION = 0.1  # of a cluster's reward, so that noise-free rewards have a usual range too
+USUAL_DEVIATIONS = 3.0  # a reward further than this from its cluster's is anomalous
+
+
 def fit(network: nn.Module, lr: float, batches: np.ndarray, loss: Callable[[np.ndarray], Tensor]) -> None:
     """One Adam step per batch, at a rate that falls to zero."""
     optimiser = torch.optim.Adam(network.parameters(), lr, fused=True)
@@ -690,13 +696,6 @@ def contrastive_loss(near: Tensor, distances: Tensor, unlike: Tensor, args: Args
     far = (weights * distances).sum(1)
     variance = (weights * (distances - far[:, None]).square()).sum(1)
     return (near + (args.beta - args.negatives * far).square() + args.negatives * variance).mean()
-
-
-# ---------------------------------------------------------------------------------------------------- Partial models
-
-POOL = 3000  # the most steps of one kind that discovery looks at
-MIN_DEVIATION = 0.1  # of a cluster's reward, so that noise-free rewards have a usual range too
-USUAL_DEVIATIONS = 3.0  # a reward further than this from its cluster's is anomalous
 
 
 def draw_evenly(groups: np.ndarray, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
@@ -750,7 +749,8 @@ class Partition(nn.Module):
         # E sees the state that a step reached and whether the episode ended there.
         self.features, features = encoder(args, size, [args.width] * (args.embedding_layers - 1))
         self.embedding = mlp(args, features + 1, [args.width], args.embedding_size)
-        self.classifier = mlp(Args(), args.embedding_size + 1, [64, 64], 1 + most)  # C; its class 0 is "anomalous"
+        # C is the same in every preset. Its class 0 is "anomalous".
+        self.classifier = mlp(Args(activation="SiLU"), args.embedding_size + 1, [64, 64], 1 + most)
         self.register_buffer("centres", torch.zeros(most, args.embedding_size))
         self.register_buffer("levels", torch.zeros(most))
 
@@ -801,7 +801,7 @@ class Partition(nn.Module):
             clusters, shared = k_means(self.count, points, sample), np.zeros((self.count, self.count))
             np.add.at(shared, (clusters[sample], old_clusters[sample]), 1)
             clusters = scipy.optimize.linear_sum_assignment(shared, maximize=True)[1][clusters]
-        for k in np.unique(clusters):  # line 5
+        for k in np.unique(clusters):  # Alg. 2, line 5
             self.centres[k], self.levels[k] = embedded[clusters == k].mean(0), float(rewards[clusters == k].mean())
         self.train_classifier(embedded, rewards, clusters, rng)
 
@@ -930,7 +930,7 @@ class SimImpAgent(nn.Module):
                 self.end_random_steps()
             return False
         clusters, anomalous = self.partition.classify(self.states, steps)  # Alg. 1, line 22
-        self.replay.add(steps, np.where(anomalous, UNFILED, clusters))  # lines 23 and 24
+        self.replay.add(steps, np.where(anomalous, UNFILED, clusters))  # line 23
         changed = weigh_evidence(status.evidence, clusters, anomalous, self.args.alarm_threshold)  # line 15
         if changed is None:
             status.round_credit += len(steps)
@@ -946,15 +946,18 @@ class SimImpAgent(nn.Module):
         if status.changed is None:
             self.states.calibrate(new)
             filed, status.model_only_left = new[:0], args.pretrain_rounds
-        elif (partition.classify(self.states, new)[0] == status.changed).sum() < args.alarm_threshold:
-            status.random_steps_left = args.alarm_random_steps  # too few have reached the changed region yet
-            return
         else:
+            in_changed = new[partition.classify(self.states, new)[0] == status.changed]
+            if len(in_changed) < args.alarm_threshold:  # too few have reached the changed region yet
+                status.random_steps_left = args.alarm_random_steps
+                return
             filed = np.unique(self.replay.sample(POOL, 1.0, self.rng)[0])
             status.model_only_left = args.refit_rounds
         partition.discover(self.states, new, filed, self.rng)
         for steps in np.array_split(new, math.ceil(len(new) / 2048)):
             self.replay.add(steps, partition.classify(self.states, steps)[0])  # they define what is usual
+        if status.changed is not None and not self.replay.parts[status.changed].size:  # E has merged it with another
+            self.replay.add(in_changed, np.full(len(in_changed), status.changed))
         if status.changed is None:
             status.common = int(np.argmax([buffer.size for buffer in self.replay.parts]))
         self.random_steps.size, status.evidence = 0, [0] * partition.count
@@ -1011,7 +1014,8 @@ class SimImpAgent(nn.Module):
         losses = {}
         if status.changed is None:
             losses = self.gate.learn(minibatches(args.model_updates, *self.model_batches()))
-        for label in range(self.partition.count) if status.changed is None else [status.changed]:
+        learning = range(self.partition.count) if status.changed is None else [status.changed]  # lines 26 and 31
+        for label in learning:
             steps = self.rng.choice(self.replay.parts[label].rows, args.model_updates * args.batch_size)  # 27, 31
             batches = minibatches(args.model_updates, self.states.batch(steps))
             learned = self.models[label].learn(batches, self.states.candidates)  # 28, 32
@@ -1096,7 +1100,7 @@ def tracking(args: Args, run: envs.Run) -> Iterator[Callable[[dict[str, Any]], N
             "video": lambda path: wandb.Video(str(path), format="gif"),
             "maps": lambda maps: wandb.Image(picture(maps), caption="true and predicted reward"),
         }
-        yield lambda row: tracker.log({name: media.get(name, lambda same: same)(row[name]) for name in row})
+        yield lambda row: tracker.log(row | {name: wrap(row[name]) for name, wrap in media.items() if name in row})
         tracker.summary.update(run.summary or {})
     finally:
         tracker.finish(exit_code=0 if run.summary else 1)
@@ -1138,18 +1142,18 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
         return steps / args.train_every / 20 + rounds
 
     steps = args.phase1_steps + args.phase2_steps
-    rounds = (args.pretrain_rounds + (steps - args.random_steps) / args.train_every) * (steps > args.random_steps)
+    rounds = args.pretrain_rounds + (steps - args.random_steps) / args.train_every
     progress = Progress(work(schedule.global_step, agent.status.rounds), work(steps, rounds))
     with tracking(args, run) as track, progress:
-        while not schedule.finished:  # a turn is one round or one step, so a stop is never far off
+        while not schedule.finished:  # Alg. 1, line 11. A turn is one round or one step, so a stop is never far off.
             if agent.update_due:
-                record["losses"] = agent.update()
+                record["losses"] = agent.update()  # lines 25 to 36
                 run.lap("update")
             else:
                 actions = agent.act()
-                observations, rewards, terminated, truncated, _ = schedule.step(actions)
+                observations, rewards, terminated, truncated, _ = schedule.step(actions)  # line 14
                 new = agent.episodes.advance(actions, agent.states.encode(observations), rewards, terminated, truncated)
-                if agent.observe(new):
+                if agent.observe(new):  # lines 15 to 24
                     record["alarm_steps"].append(schedule.global_step)
                     say(f"step {schedule.global_step:,}: alarm, partial model {agent.status.changed} has changed")
                 run.lap("step" if agent.status.rounds else "exploration")
@@ -1157,15 +1161,7 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
             if evaluator.due and (agent.status.rounds or evaluator.phase_ended):  # not during the first random steps
                 record["losses"] = checked(agent, record["losses"])
                 evaluation = evaluator.record(agent.evaluation_policy)
-                speed = {"charts/SPS": schedule.global_step / run.wall_seconds}
-                row = run.log(schedule.global_step, evaluation.metrics | speed | record["losses"])
-                say(f"step {schedule.global_step:,}, phase {schedule.phase}, {run.wall_seconds:.0f} s: {evaluation}")
-                if evaluator.phase_ended:
-                    row["maps"] = reward_maps(schedule.task, schedule.phase, agent.expect)
-                    run.save_arrays(f"maps/phase{schedule.phase}.npz", row["maps"])
-                if args.capture_video and evaluator.phase_ended:
-                    row["video"] = run.save_video(f"phase{schedule.phase}", evaluation.video)
-                track(row)
+                track(log_evaluation(run, evaluator, evaluation, record["losses"], agent.expect))
                 run.lap("evaluation")
 
             progress.show(work(schedule.global_step, agent.status.rounds), f"step {schedule.global_step:,}")

@@ -32,10 +32,10 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 import envs
-from envs.console import Progress, report, require_memory, say
+from envs.console import Progress, log_evaluation, report, require_memory, say
 from envs.errors import short_errors
 from envs.flags import Count, Few, Fraction, Natural, NonNegative, Parallel, Positive, Size, parse
-from envs.maps import picture, reward_maps
+from envs.maps import picture
 from envs.run import CHECKPOINT, wandb_group
 
 
@@ -84,6 +84,7 @@ class Args:
     embedding_batch_size: Size = 64  # steps in each of those updates
     embedding_lr: Positive = 2e-3  # learning rate of the embedding
     negatives: Count = 1  # unlike states that the contrastive loss sums over
+    episode_negatives: Few = 0  # frames of a state's own episode that a second such loss keeps it away from
     beta: Positive = 1.0  # what their squared distances should add up to (β)
 
     # World model
@@ -140,7 +141,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         channels=3, coder_width=256, recurrent_size=128, latents=16, pixel_weight=2.0, reward_weight=30.0,
         batch_size=22, sequence_length=12, blind_share=0.25, pretrain_updates=40_000, train_every=128, model_lr=1e-3,
         head_width=192,
-        embedding_width=128, embedding_updates=5000,
+        embedding_width=128, embedding_updates=5000, episode_negatives=1, local_radius=0.07, local_capacity=2,
     ),
     "paper": dict(  # Table 9, and PlaNet's own code
         phase1_steps=300_000, phase2_steps=200_000, eval_every=15_000, eval_episodes=5, final_episodes=32,
@@ -200,7 +201,7 @@ def frame_encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -
     layers = nn.Sequential()
     for before, after in pairwise([args.channels, depth, 2 * depth, 4 * depth, 8 * depth] if depth else []):
         layers.extend([nn.Conv2d(before, after, 4, 2), nn.ReLU()])  # 64 → 31 → 14 → 6 → 2 pixels
-    flat = 32 * depth or args.channels * args.frame_size**2
+    flat = 8 * depth * 2 * 2 if depth else args.channels * args.frame_size**2
     layers.extend([nn.Flatten(), mlp(flat, widths, args.layer_norm, outputs)])
     return layers, outputs or [flat, *widths][-1]
 
@@ -220,9 +221,8 @@ def frame_decoder(args: Args, inputs: int) -> nn.Sequential:
     if depth:  # 1 → 5 → 13 → 30 → 64 pixels
         layers.extend([Spread(32 * depth, 4 * depth, 5, 2), nn.ReLU()])
         layers.extend([nn.ConvTranspose2d(4 * depth, 2 * depth, 5, 2), nn.ReLU()])
-        layers.extend(
-            [nn.ConvTranspose2d(2 * depth, depth, 6, 2), nn.ReLU(), nn.ConvTranspose2d(depth, args.channels, 6, 2)]
-        )
+        layers.extend([nn.ConvTranspose2d(2 * depth, depth, 6, 2), nn.ReLU()])
+        layers.append(nn.ConvTranspose2d(depth, args.channels, 6, 2))
     return layers
 
 
@@ -458,10 +458,8 @@ class LocalReplay:
             run.save_arrays(f"replay/{start:09}.npz", stored | {"frames": stored["frames"].cpu().numpy()})
             self.saved_sizes.append(self.size)
         arrays = {name: torch.tensor(getattr(self, name)[: self.held]) for name in ("ids", "points", "labels")}
-        counts = {
-            name: getattr(self, name) for name in ("size", "held", "held_after_drop", "first_rows", "saved_sizes")
-        }
-        return {"arrays": arrays, "counts": counts}
+        counts = "size", "held", "held_after_drop", "first_rows", "saved_sizes"
+        return {"arrays": arrays, "counts": {name: getattr(self, name) for name in counts}}
 
     def load(self, run: envs.Run, saved: dict[str, Any]) -> None:
         vars(self).update(saved["counts"])
@@ -476,54 +474,7 @@ class LocalReplay:
                     array[here] = upload(written[name][there], array.device)
 
 
-# ------------------------------------------------------------------------------------------------------------ Losses
-
-
-def locality_loss(here: Tensor, there: Tensor, elsewhere: Tensor, args: Args) -> Tensor:
-    """LoFo's contrastive loss on embeddings of states, of their successors, and of random states.
-
-    It is taken in expectation over which of the random states are drawn as a state's negatives.
-    """
-    variance, far = torch.var_mean((here[:, None] - elsewhere).square().sum(-1), 1, correction=0)
-    near = (here - there).square().sum(-1)
-    return (near + (args.beta - args.negatives * far).square() + args.negatives * variance).mean()
-
-
-def gaussian_kl(posterior: Tensor, prior: Tensor) -> Tensor:
-    """KL(posterior ‖ prior) from the two networks' outputs, summed over the latents."""
-    (q_mean, q_std), (p_mean, p_std) = gaussian(posterior), gaussian(prior)
-    return ((p_std / q_std).log() + (q_std.square() + (q_mean - p_mean).square()) / (2 * p_std.square()) - 0.5).sum(-1)
-
-
-def kl_loss(posterior: Tensor, prior: Tensor, args: Args) -> Tensor:
-    """Each step has its own free nats."""
-    return gaussian_kl(posterior, prior).clamp(min=args.free_nats).mean()
-
-
-def blind_steps(batch: Batch, share: float) -> Tensor | None:
-    """Some sequences go blind between a quarter and half of the way. The KL alone teaches rare events too slowly."""
-    if not share:
-        return None
-    length, (chosen, start) = len(batch.rewards), torch.rand_like(batch.rewards[:2])
-    time = torch.arange(length, device=start.device)[:, None]
-    return ((chosen < share) & (time >= length * (1 + start) / 4))[..., None]
-
-
-def body_losses(model: Any, frames: Tensor, states: Tensor, posterior: Tensor, args: Args) -> tuple[Tensor, Tensor]:
-    """Half the squared error of a decoded frame, and the KL."""
-    decoded = model.decoder(states.flatten(0, 1))
-    frame = F.mse_loss(decoded, frames.flatten(0, 1), reduction="sum") / (2 * len(decoded))
-    return frame, kl_loss(posterior, model.rssm.prior(states[..., : args.recurrent_size]), args)
-
-
-def world_model_loss(model: WorldModel, batch: Batch, args: Args) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """Returns the loss, the posterior states, and the loss's terms."""
-    states, posterior = model.observe(batch.frames, batch.actions, blind_steps(batch, args.blind_share))
-    filed = batch.labels != UNFILED
-    reward = (filed * (model.reward(states) - batch.rewards).square()).sum() / (2 * filed.sum().clamp(min=1))
-    frame, kl = body_losses(model, batch.frames, states, posterior, args)
-    loss = args.pixel_weight * frame + kl + args.reward_weight * reward
-    return loss, states.detach(), {"frame": frame, "kl": kl, "reward": reward}
+# ------------------------------------------------------------------------------------------------------ Optimisation
 
 
 def require_finite(values: Tensor) -> Tensor:
@@ -537,23 +488,11 @@ def laid_out(weight: Tensor, gradient: Tensor) -> Tensor:
     return gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
 
 
-@torch.no_grad()
-def adam_step(weights: list, gradients: list, state: list, lr: float, epsilon: float = 1e-8, decay: float = 0) -> None:
-    """`decay` is the share of each weight to remove, whatever the learning rate."""
-    means, squares, steps = ([moments[name] for moments in state] for name in ("exp_avg", "exp_avg_sq", "step"))
-    traced = torch.compiler.is_compiling()  # the compiler does its own fusing
-    how: dict[str, Any] = dict(fused=not traced, foreach=traced, capturable=traced, amsgrad=False, maximize=False)
-    rule: dict[str, Any] = dict(beta1=0.9, beta2=0.999, eps=epsilon, weight_decay=decay / lr)
-    adam(weights, gradients, means, squares, [], steps, lr=lr, decoupled_weight_decay=True, **how, **rule)
-
-
 class Adam:
     """torch's Adam in its functional form, since an optimiser object would cut a compiled update into pieces."""
 
-    def __init__(self, args: Args, rates: dict[nn.Module, float], weight_decay: float = 0.0) -> None:
-        self.args, self.weight_decay, self.rates = args, weight_decay, list(rates.values())
-        self.weights = [weight for network in rates for weight in network.parameters()]
-        self.owners = [owner for owner, network in enumerate(rates) for _ in network.parameters()]
+    def __init__(self, args: Args, network: nn.Module) -> None:
+        self.args, self.weights = args, list(network.parameters())
         self.state = [
             {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight), "step": weight.new_zeros(())}
             for weight in self.weights
@@ -562,15 +501,19 @@ class Adam:
             for tensor in moments.values():
                 torch._dynamo.mark_static_address(tensor)  # so that a CUDA graph may change it in place
 
-    def descend(self, *losses: Tensor) -> None:
-        """One clipped step of each network on a loss of its own. Frozen and unused weights are left alone."""
-        for owner, (loss, lr) in enumerate(zip(losses, self.rates, strict=True)):
-            free = [i for i, weight in enumerate(self.weights) if weight.requires_grad and self.owners[i] == owner]
-            found = torch.autograd.grad(loss, [self.weights[i] for i in free], allow_unused=True)
-            used = {i: laid_out(self.weights[i], each) for i, each in zip(free, found, strict=True) if each is not None}
-            scale = (self.args.max_grad_norm / (nn.utils.get_total_norm([*used.values()]) + 1e-6)).clamp(max=1)
-            weights, gradients = [self.weights[i] for i in used], list(torch._foreach_mul([*used.values()], scale))
-            adam_step(weights, gradients, [self.state[i] for i in used], lr, self.args.adam_epsilon, self.weight_decay)
+    def descend(self, loss: Tensor) -> None:
+        """One clipped step. Frozen and unused weights are left alone."""
+        args, free = self.args, [i for i, weight in enumerate(self.weights) if weight.requires_grad]
+        found = torch.autograd.grad(loss, [self.weights[i] for i in free], allow_unused=True)
+        used = {i: laid_out(self.weights[i], each) for i, each in zip(free, found, strict=True) if each is not None}
+        scale = (args.max_grad_norm / (nn.utils.get_total_norm([*used.values()]) + 1e-6)).clamp(max=1)
+        weights, gradients = [self.weights[i] for i in used], list(torch._foreach_mul([*used.values()], scale))
+        means, squares, steps = ([self.state[i][name] for i in used] for name in ("exp_avg", "exp_avg_sq", "step"))
+        traced = torch.compiler.is_compiling()  # the compiler does its own fusing
+        how: dict[str, Any] = dict(fused=not traced, foreach=traced, capturable=traced, amsgrad=False, maximize=False)
+        rule: dict[str, Any] = dict(lr=args.model_lr, beta1=0.9, beta2=0.999, eps=args.adam_epsilon, weight_decay=0.0)
+        with torch.no_grad():
+            adam(weights, gradients, means, squares, [], steps, decoupled_weight_decay=True, **how, **rule)
 
     def state_dict(self) -> dict[str, Any]:
         return {"state": dict(enumerate(self.state))}
@@ -601,6 +544,58 @@ def fit(network: nn.Module, lr: float, batches: np.ndarray, loss: Callable[[np.n
         require_finite(loss(batch)).backward()
         optimiser.step()
         decay.step()
+
+
+# ------------------------------------------------------------------------------------------------------------ Losses
+
+
+def locality_loss(here: Tensor, there: Tensor, elsewhere: Tensor, args: Args) -> Tensor:
+    """LoFo's contrastive loss on embeddings of states, of their successors, and of random states.
+
+    It is taken in expectation over which of the random states are drawn as a state's negatives. They are
+    [other, embedding] if all states share them, else [state, other, embedding].
+    """
+    variance, far = torch.var_mean((here[:, None] - elsewhere).square().sum(-1), 1, correction=0)
+    near = (here - there).square().sum(-1)
+    return (near + (args.beta - args.negatives * far).square() + args.negatives * variance).mean()
+
+
+def gaussian_kl(posterior: Tensor, prior: Tensor) -> Tensor:
+    """KL(posterior ‖ prior) from the two networks' outputs, summed over the latents."""
+    (q_mean, q_std), (p_mean, p_std) = gaussian(posterior), gaussian(prior)
+    return ((p_std / q_std).log() + (q_std.square() + (q_mean - p_mean).square()) / (2 * p_std.square()) - 0.5).sum(-1)
+
+
+def kl_loss(posterior: Tensor, prior: Tensor, args: Args) -> Tensor:
+    """Each step has its own free nats."""
+    return gaussian_kl(posterior, prior).clamp(min=args.free_nats).mean()
+
+
+def blind_steps(batch: Batch, share: float) -> Tensor | None:
+    """Some sequences go blind between a quarter and half of the way. The KL alone teaches rare events too slowly."""
+    if not share:
+        return None
+    length = len(batch.rewards)
+    chosen, start = torch.rand_like(batch.rewards[:2])  # two uniform numbers for each sequence
+    time = torch.arange(length, device=start.device)[:, None]
+    return ((chosen < share) & (time >= length * (1 + start) / 4))[..., None]
+
+
+def body_losses(model: Any, frames: Tensor, states: Tensor, posterior: Tensor, args: Args) -> tuple[Tensor, Tensor]:
+    """Half the squared error of a decoded frame, and the KL."""
+    decoded = model.decoder(states.flatten(0, 1))
+    frame = F.mse_loss(decoded, frames.flatten(0, 1), reduction="sum") / (2 * len(decoded))
+    return frame, kl_loss(posterior, model.rssm.prior(states[..., : args.recurrent_size]), args)
+
+
+def world_model_loss(model: WorldModel, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """Returns the loss and its terms."""
+    states, posterior = model.observe(batch.frames, batch.actions, blind_steps(batch, args.blind_share))
+    filed = batch.labels != UNFILED
+    reward = (filed * (model.reward(states) - batch.rewards).square()).sum() / (2 * filed.sum().clamp(min=1))
+    frame, kl = body_losses(model, batch.frames, states, posterior, args)
+    loss = args.pixel_weight * frame + kl + args.reward_weight * reward
+    return loss, {"frame": frame, "kl": kl, "reward": reward}
 
 
 # ---------------------------------------------------------------------------------------------------------- Planning
@@ -680,7 +675,7 @@ class LoFoAgent(nn.Module):
         self.register_buffer("state", torch.zeros(args.num_envs, self.model.state_size))
         self.register_buffer("plan", torch.zeros(args.horizon, args.num_envs, action_size))
         self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.model_optimiser = Adam(args, {self.model: args.model_lr})
+        self.model_optimiser = Adam(args, self.model)
         self.learn_model = compiled(self._learn_model, args, device)
         self.imagined_returns = compiled(imagined_returns, args, device)
 
@@ -712,10 +707,8 @@ class LoFoAgent(nn.Module):
         if self.status.random_steps_left > 0:
             hold = self.rng.random((len(last), 1)) < (0 if first else self.args.hold_probability)
             return np.where(hold, last, self.rng.uniform(-1, 1, last.shape)).astype(np.float32)
-        decisions = self.replay.size - 1 - self.replay.first_rows[-1]
-        self.state, self.plan = self.decide(
-            self.state * (not first), self.plan, decisions, last, self.replay.frames[row]
-        )
+        state, decisions = self.state * (not first), self.replay.size - 1 - self.replay.first_rows[-1]
+        self.state, self.plan = self.decide(state, self.plan, decisions, last, self.replay.frames[row])
         actions = self.plan[0]
         return require_finite(actions + self.args.action_noise * torch.randn_like(actions)).clamp(-1, 1).cpu().numpy()
 
@@ -763,28 +756,36 @@ class LoFoAgent(nn.Module):
             if status.random_steps_left <= 0:
                 self.end_random_steps()
             return
-        self.remember(np.r_[replay.newest])
+        self.remember(np.arange(replay.newest.start, replay.newest.stop))
         replay.drop_unneeded()
         status.update_credit += steps
 
+    def embed(self, steps: np.ndarray) -> Tensor:
+        return self.embedding(self.pixels(pick(self.replay.frames, steps)))
+
     @torch.no_grad()
     def remember(self, steps: np.ndarray) -> None:
-        points = require_finite(self.embedding(self.pixels(pick(self.replay.frames, steps))))
-        self.replay.remember(steps, points.cpu().numpy())
+        self.replay.remember(steps, require_finite(self.embed(steps)).cpu().numpy())
 
     def learn_locality(self) -> None:
         """Train the embedding to put consecutive frames close together and random ones far apart. Then apply LoFo."""
         args, replay = self.args, self.replay
-        rows, firsts, _ = replay.episodes(np.arange(replay.held))
-        steps = np.flatnonzero(rows > firsts)
+        rows, firsts, ends = replay.episodes(np.arange(replay.held))
+        times, latest = rows - firsts, np.minimum(ends - 1 - firsts, args.embedding_steps)  # within each episode
+        steps = np.flatnonzero(times > 0)
         # The embedding is finest where its data is, and late in an episode a random arm is nearly always trapped.
-        early = steps[(rows - firsts)[steps] <= args.embedding_steps]
+        early = np.flatnonzero((times > 0) & (times <= latest))
 
         def loss(batch: np.ndarray) -> Tensor:
             chosen = np.concatenate([batch - args.num_envs, batch, self.rng.choice(early, 128)])
-            embedded = self.embedding(self.pixels(pick(replay.frames, chosen)))
-            here, there, elsewhere = embedded.tensor_split([len(batch), 2 * len(batch)])
-            return locality_loss(here, there, elsewhere, args)
+            here, there, elsewhere = self.embed(chosen).tensor_split([len(batch), 2 * len(batch)])
+            total = locality_loss(here, there, elsewhere, args)
+            if args.episode_negatives:  # or moving targets alone would tell random frames apart, and the arm be ignored
+                size = len(batch), args.episode_negatives
+                shifts = self.rng.integers(1, latest[batch, None], size, endpoint=True) - times[batch, None]
+                mates = batch[:, None] + shifts * args.num_envs
+                total += locality_loss(here, there, self.embed(mates.ravel()).unflatten(0, size), args)
+            return total
 
         batches = self.rng.choice(early, (args.embedding_updates, args.embedding_batch_size))
         fit(self.embedding, args.embedding_lr, batches, loss)
@@ -803,10 +804,10 @@ class LoFoAgent(nn.Module):
     def update_due(self) -> bool:
         return self.status.update_credit >= self.args.train_every
 
-    def _learn_model(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        loss, states, losses = world_model_loss(self.model, batch, self.args)
+    def _learn_model(self, batch: Batch) -> dict[str, Tensor]:
+        loss, losses = world_model_loss(self.model, batch, self.args)
         self.model_optimiser.descend(loss)
-        return states, {name: term.detach() for name, term in losses.items()}
+        return {name: term.detach() for name, term in losses.items()}
 
     def update(self) -> dict[str, Tensor]:
         args, replay, status = self.args, self.replay, self.status
@@ -814,7 +815,7 @@ class LoFoAgent(nn.Module):
         steps = replay.sample(args.batch_size, self.rng)
         others = (self.tensor(values[steps]) for values in (replay.actions, replay.rewards, replay.labels))
         batch = Batch(self.pixels(pick(replay.frames, steps)), *others)
-        _, losses = self.learn_model(batch)
+        losses = self.learn_model(batch)
         status.updates += 1
         status.update_credit -= args.train_every
         return {f"losses/{name}": loss.clone() for name, loss in losses.items()}  # a CUDA graph reuses its outputs
@@ -912,7 +913,7 @@ def tracking(args: Args, run: envs.Run) -> Iterator[Callable[[dict[str, Any]], N
             "video": lambda path: wandb.Video(str(path), format="gif"),
             "maps": lambda maps: wandb.Image(picture(maps), caption="true and predicted reward"),
         }
-        yield lambda row: tracker.log({name: media.get(name, lambda same: same)(row[name]) for name in row})
+        yield lambda row: tracker.log(row | {name: wrap(row[name]) for name, wrap in media.items() if name in row})
         tracker.summary.update(run.summary or {})
     finally:
         tracker.finish(exit_code=0 if run.summary else 1)
@@ -940,10 +941,9 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
     def save() -> None:
         record["losses"] = checked(agent, record["losses"])
         checkpoint = {name: part.state_dict() for name, part in parts.items()}
+        checkpoint |= {"replay": agent.replay.save(run), "run": run.state_dict(), "record": record}
         with run.replacing(CHECKPOINT) as file:
-            torch.save(
-                {**checkpoint, "replay": agent.replay.save(run), "run": run.state_dict(), "record": record}, file
-            )
+            torch.save(checkpoint, file)
 
     if run.has_begun:
         checkpoint = restore(run, parts)
@@ -960,7 +960,7 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
         return steps / 1000 + updates + max(0, steps - args.random_steps) / 30
 
     steps = args.phase1_steps + args.phase2_steps
-    updates = (args.pretrain_updates + (steps - args.random_steps) / args.train_every) * (steps > args.random_steps)
+    updates = args.pretrain_updates + (steps - args.random_steps) / args.train_every
     progress = Progress(work(schedule.global_step, agent.status.updates), work(steps, updates))
     with tracking(args, run) as track, progress:
         while not schedule.finished:  # A turn is one update or one step, so a stop is never far off.
@@ -977,15 +977,7 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
                 record["losses"] = checked(agent, record["losses"])
                 with agent.evaluation_policy() as policy:
                     evaluation = evaluator.record(policy)
-                speed = {"charts/SPS": schedule.global_step / run.wall_seconds}
-                row = run.log(schedule.global_step, evaluation.metrics | speed | record["losses"])
-                say(f"step {schedule.global_step:,}, phase {schedule.phase}, {run.wall_seconds:.0f} s: {evaluation}")
-                if evaluator.phase_ended:
-                    row["maps"] = reward_maps(schedule.task, schedule.phase, agent.expect)
-                    run.save_arrays(f"maps/phase{schedule.phase}.npz", row["maps"])
-                if args.capture_video and evaluator.phase_ended:
-                    row["video"] = run.save_video(f"phase{schedule.phase}", evaluation.video)
-                track(row)
+                track(log_evaluation(run, evaluator, evaluation, record["losses"], agent.expect))
                 run.lap("evaluation")
 
             progress.show(work(schedule.global_step, agent.status.updates), f"step {schedule.global_step:,}")

@@ -35,10 +35,10 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 import envs
-from envs.console import Progress, report, require_memory, say
+from envs.console import Progress, log_evaluation, report, require_memory, say
 from envs.errors import short_errors
 from envs.flags import Count, Few, Fraction, Natural, NonNegative, Parallel, Positive, Size, parse
-from envs.maps import picture, reward_maps
+from envs.maps import picture
 from envs.run import CHECKPOINT, wandb_group
 
 
@@ -83,6 +83,7 @@ class Args:
     embedding_width: Size = 64  # units in the first of its two dense layers
     embedding_size: Size = 8  # size of an embedding
     embedding_updates: Size = 1500  # updates of the embedding in each discovery
+    embedding_rounds: Count = 1  # times that the first discovery denoises the rewards and makes those updates
     embedding_batch_size: Size = 192  # frames in each of those updates
     embedding_lr: Positive = 2e-3  # learning rate of the embedding
     reward_proximity: Positive = 0.6  # rewards closer than this are alike (p)
@@ -148,7 +149,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         channels=3, coder_width=256, recurrent_size=128, latents=16, pixel_weight=2.0, reward_weight=30.0,
         batch_size=22, sequence_length=12, blind_share=0.25, pretrain_updates=40_000, train_every=128, model_lr=1e-3,
         width=192,
-        embedding_width=128, embedding_updates=5000,
+        embedding_width=128, embedding_updates=5000, embedding_rounds=2,
         alarm_random_steps=64_000,
     ),
     "paper": dict(  # Table 9, and PlaNet's own code
@@ -214,7 +215,7 @@ def frame_encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -
     layers = nn.Sequential()
     for before, after in pairwise([args.channels, depth, 2 * depth, 4 * depth, 8 * depth] if depth else []):
         layers.extend([nn.Conv2d(before, after, 4, 2), nn.ReLU()])  # 64 → 31 → 14 → 6 → 2 pixels
-    flat = 32 * depth or args.channels * args.frame_size**2
+    flat = 8 * depth * 2 * 2 if depth else args.channels * args.frame_size**2
     layers.extend([nn.Flatten(), mlp(flat, widths, args.layer_norm, outputs)])
     return layers, outputs or [flat, *widths][-1]
 
@@ -234,9 +235,8 @@ def frame_decoder(args: Args, inputs: int) -> nn.Sequential:
     if depth:  # 1 → 5 → 13 → 30 → 64 pixels
         layers.extend([Spread(32 * depth, 4 * depth, 5, 2), nn.ReLU()])
         layers.extend([nn.ConvTranspose2d(4 * depth, 2 * depth, 5, 2), nn.ReLU()])
-        layers.extend(
-            [nn.ConvTranspose2d(2 * depth, depth, 6, 2), nn.ReLU(), nn.ConvTranspose2d(depth, args.channels, 6, 2)]
-        )
+        layers.extend([nn.ConvTranspose2d(2 * depth, depth, 6, 2), nn.ReLU()])
+        layers.append(nn.ConvTranspose2d(depth, args.channels, 6, 2))
     return layers
 
 
@@ -455,6 +455,78 @@ class Replay:
                     torch.as_tensor(getattr(self, name))[start:end] = torch.from_numpy(rows)
 
 
+# ------------------------------------------------------------------------------------------------------ Optimisation
+
+
+def require_finite(values: Tensor) -> Tensor:
+    if not values.isfinite().all():
+        raise FloatingPointError("a loss, weight or embedding is not finite. The last checkpoint is kept")
+    return values
+
+
+def laid_out(weight: Tensor, gradient: Tensor) -> Tensor:
+    """The fused step pairs the two up by their place in memory."""
+    return gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
+
+
+class Adam:
+    """torch's Adam in its functional form, since an optimiser object would cut a compiled update into pieces."""
+
+    def __init__(self, args: Args, network: nn.Module) -> None:
+        self.args, self.weights = args, list(network.parameters())
+        self.state = [
+            {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight), "step": weight.new_zeros(())}
+            for weight in self.weights
+        ]
+        for moments in self.state:
+            for tensor in moments.values():
+                torch._dynamo.mark_static_address(tensor)  # so that a CUDA graph may change it in place
+
+    def descend(self, loss: Tensor) -> None:
+        """One clipped step. Frozen and unused weights are left alone."""
+        args, free = self.args, [i for i, weight in enumerate(self.weights) if weight.requires_grad]
+        found = torch.autograd.grad(loss, [self.weights[i] for i in free], allow_unused=True)
+        used = {i: laid_out(self.weights[i], each) for i, each in zip(free, found, strict=True) if each is not None}
+        scale = (args.max_grad_norm / (nn.utils.get_total_norm([*used.values()]) + 1e-6)).clamp(max=1)
+        weights, gradients = [self.weights[i] for i in used], list(torch._foreach_mul([*used.values()], scale))
+        means, squares, steps = ([self.state[i][name] for i in used] for name in ("exp_avg", "exp_avg_sq", "step"))
+        traced = torch.compiler.is_compiling()  # the compiler does its own fusing
+        how: dict[str, Any] = dict(fused=not traced, foreach=traced, capturable=traced, amsgrad=False, maximize=False)
+        rule: dict[str, Any] = dict(lr=args.model_lr, beta1=0.9, beta2=0.999, eps=args.adam_epsilon, weight_decay=0.0)
+        with torch.no_grad():
+            adam(weights, gradients, means, squares, [], steps, decoupled_weight_decay=True, **how, **rule)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"state": dict(enumerate(self.state))}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Weights that it leaves out start afresh."""
+        for index, moments in enumerate(self.state):
+            for name, tensor in moments.items():
+                tensor.copy_(torch.as_tensor(saved["state"].get(index, {}).get(name, 0)))
+
+
+def compiled(function: Callable, args: Args, device: torch.device) -> Callable:
+    """With --compile one graph, gradients and Adam included, which a GPU replays with a single launch."""
+    if not args.compile:
+        return function
+    torch._dynamo.config.trace_autograd_ops = True
+    torch._dynamo.config.recompile_limit = 256  # each network, batch size and set of frozen weights has its own graph
+    mode = "reduce-overhead" if device.type == "cuda" else None
+    return torch.compile(function, mode=mode, fullgraph=True, dynamic=False)
+
+
+def fit(network: nn.Module, lr: float, batches: np.ndarray, loss: Callable[[np.ndarray], Tensor]) -> None:
+    """One Adam step per batch, at a rate that falls to zero."""
+    optimiser = torch.optim.Adam(network.parameters(), lr, fused=True)
+    decay = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, len(batches))
+    for batch in batches:
+        optimiser.zero_grad()
+        require_finite(loss(batch)).backward()
+        optimiser.step()
+        decay.step()
+
+
 # ---------------------------------------------------------------------------------------------------- Partial models
 
 MIN_DEVIATION = 0.1  # of a cluster's reward, so that noise-free rewards have a likelihood too
@@ -469,7 +541,7 @@ def draw_evenly(groups: np.ndarray, shape: tuple[int, ...], rng: np.random.Gener
     return rng.choice(len(groups), shape, p=weights / weights.sum())
 
 
-def spread(errors: np.ndarray) -> float:
+def robust_std(errors: np.ndarray) -> float:
     """A standard deviation that ignores outliers, such as frames on a region's rim."""
     return 1.4826 * float(np.median(np.abs(errors)))
 
@@ -478,7 +550,7 @@ def denoise(points: np.ndarray, rewards: np.ndarray, trusted: np.ndarray) -> np.
     """Swap each reward for the median of its trusted neighbours', if noise can explain the difference."""
     _, neighbours = scipy.spatial.KDTree(points[trusted]).query(points, range(1, min(15, trusted.sum()) + 1))
     typical = np.median(rewards[trusted][neighbours], 1)
-    return np.where(np.abs(rewards - typical) < USUAL_DEVIATIONS * spread(rewards - typical), typical, rewards)
+    return np.where(np.abs(rewards - typical) < USUAL_DEVIATIONS * robust_std(rewards - typical), typical, rewards)
 
 
 class Clustering(NamedTuple):
@@ -495,7 +567,7 @@ def k_means(count: int, points: np.ndarray, rewards: np.ndarray, sample: np.ndar
     fitted = KMeans(count, n_init=5, random_state=0).fit(points[sample])
     cluster, distance = fitted.predict(points), fitted.transform(points).min(1)
     cores = [rewards[(cluster == k) & (distance <= np.median(distance[cluster == k]))] for k in range(count)]
-    deviations = [max(spread(core - np.median(core)), MIN_DEVIATION) for core in cores]
+    deviations = [max(robust_std(core - np.median(core)), MIN_DEVIATION) for core in cores]
     levels = [np.median(core) for core in cores]
     return Clustering(fitted.cluster_centers_, np.array(levels), np.array(deviations), cluster[sample])
 
@@ -553,17 +625,22 @@ class Partition(nn.Module):
         args = self.args
         # Clusters are judged on steps that E has not seen, since it could memorise the noise in their rewards.
         held_out, training = np.split(rng.permutation(len(rewards)), [math.ceil(len(rewards) / 4)])
-        before = self.embed(frames, np.arange(len(rewards)))  # even untrained, E keeps like frames close
+        before = self.embed(frames, every := np.arange(len(rewards)))
         denoised = self.levels.cpu().numpy()[labels]  # a filed step pays its cluster's reward
         new = labels == UNFILED
-        denoised[new] = denoise(before.cpu().numpy()[new], rewards[new], np.isin(np.flatnonzero(new), training))
-        bins = np.round(denoised / args.reward_proximity)  # rare rewards must weigh as much as common ones
 
         def loss(steps: np.ndarray) -> Tensor:
             return contrastive_loss(self.embedding(frames(steps)), before.new_tensor(denoised[steps]), args)
 
-        batches = training[draw_evenly(bins[training], (args.embedding_updates, args.embedding_batch_size), rng)]
-        fit(self.embedding, args.embedding_lr, batches, loss)  # line 2
+        for repeat in range(1 if self.count else args.embedding_rounds):
+            # Even untrained, E keeps like frames close, but it does so better once it has been trained.
+            points = (self.embed(frames, every) if repeat else before).cpu().numpy()
+            denoised[new] = denoise(points[new], rewards[new], np.isin(np.flatnonzero(new), training))
+            bins = np.round(denoised / args.reward_proximity)  # rare rewards must weigh as much as common ones
+            batches = training[draw_evenly(bins[training], (args.embedding_updates, args.embedding_batch_size), rng)]
+            fit(self.embedding, args.embedding_lr, batches, loss)  # line 2
+            if np.array_equal(denoised[new], rewards[new]):  # there is no noise to remove
+                break
         embedded = self.embed(frames, held_out)  # line 3
 
         points, paid = embedded.cpu().numpy(), rewards[held_out]
@@ -576,7 +653,7 @@ class Partition(nn.Module):
             np.add.at(shared, (self.distances(before[held_out[sample]]).argmin(1).cpu().numpy(), found.members), 1)
             _, order = scipy.optimize.linear_sum_assignment(shared, maximize=True)
         self.count = len(order)
-        for name in ("centres", "levels", "deviations"):  # line 5
+        for name in ("centres", "levels", "deviations"):  # Alg. 2, line 5
             getattr(self, name)[: self.count] = torch.from_numpy(getattr(found, name)[order])
         self.train_classifier(embedded, embedded.new_tensor(paid), rng)
 
@@ -677,7 +754,8 @@ def blind_steps(batch: Batch, share: float) -> Tensor | None:
     """Some sequences go blind between a quarter and half of the way. The KL alone teaches rare events too slowly."""
     if not share:
         return None
-    length, (chosen, start) = len(batch.rewards), torch.rand_like(batch.rewards[:2])
+    length = len(batch.rewards)
+    chosen, start = torch.rand_like(batch.rewards[:2])  # two uniform numbers for each sequence
     time = torch.arange(length, device=start.device)[:, None]
     return ((chosen < share) & (time >= length * (1 + start) / 4))[..., None]
 
@@ -699,94 +777,16 @@ def head_losses(predicted: Tensor, gate_logits: Tensor, rewards: Tensor, labels:
 
 def partial_model_loss(
     model: PartialWorldModel, batch: Batch, count: int, frozen: bool, args: Args
-) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """Returns the loss, the posterior states, and the loss's terms. A frozen body needs no decoding."""
-    states, posterior = model.observe(
-        batch.frames, batch.actions, None if frozen else blind_steps(batch, args.blind_share)
-    )
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Returns the loss and its terms. A frozen body needs no decoding."""
+    blind = None if frozen else blind_steps(batch, args.blind_share)
+    states, posterior = model.observe(batch.frames, batch.actions, blind)
     reward, gate = head_losses(*model.heads(states, count), batch.rewards, batch.labels)
     if frozen:
-        return args.reward_weight * reward, states.detach(), {"reward": reward, "gate": gate}
+        return args.reward_weight * reward, {"reward": reward, "gate": gate}
     frame, kl = body_losses(model, batch.frames, states, posterior, args)
     loss = args.pixel_weight * frame + kl + args.reward_weight * (reward + gate)
-    return loss, states.detach(), {"frame": frame, "kl": kl, "reward": reward, "gate": gate}
-
-
-def require_finite(values: Tensor) -> Tensor:
-    if not values.isfinite().all():
-        raise FloatingPointError("a loss, weight or embedding is not finite. The last checkpoint is kept")
-    return values
-
-
-def laid_out(weight: Tensor, gradient: Tensor) -> Tensor:
-    """The fused step pairs the two up by their place in memory."""
-    return gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
-
-
-@torch.no_grad()
-def adam_step(weights: list, gradients: list, state: list, lr: float, epsilon: float = 1e-8, decay: float = 0) -> None:
-    """`decay` is the share of each weight to remove, whatever the learning rate."""
-    means, squares, steps = ([moments[name] for moments in state] for name in ("exp_avg", "exp_avg_sq", "step"))
-    traced = torch.compiler.is_compiling()  # the compiler does its own fusing
-    how: dict[str, Any] = dict(fused=not traced, foreach=traced, capturable=traced, amsgrad=False, maximize=False)
-    rule: dict[str, Any] = dict(beta1=0.9, beta2=0.999, eps=epsilon, weight_decay=decay / lr)
-    adam(weights, gradients, means, squares, [], steps, lr=lr, decoupled_weight_decay=True, **how, **rule)
-
-
-class Adam:
-    """torch's Adam in its functional form, since an optimiser object would cut a compiled update into pieces."""
-
-    def __init__(self, args: Args, rates: dict[nn.Module, float], weight_decay: float = 0.0) -> None:
-        self.args, self.weight_decay, self.rates = args, weight_decay, list(rates.values())
-        self.weights = [weight for network in rates for weight in network.parameters()]
-        self.owners = [owner for owner, network in enumerate(rates) for _ in network.parameters()]
-        self.state = [
-            {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight), "step": weight.new_zeros(())}
-            for weight in self.weights
-        ]
-        for moments in self.state:
-            for tensor in moments.values():
-                torch._dynamo.mark_static_address(tensor)  # so that a CUDA graph may change it in place
-
-    def descend(self, *losses: Tensor) -> None:
-        """One clipped step of each network on a loss of its own. Frozen and unused weights are left alone."""
-        for owner, (loss, lr) in enumerate(zip(losses, self.rates, strict=True)):
-            free = [i for i, weight in enumerate(self.weights) if weight.requires_grad and self.owners[i] == owner]
-            found = torch.autograd.grad(loss, [self.weights[i] for i in free], allow_unused=True)
-            used = {i: laid_out(self.weights[i], each) for i, each in zip(free, found, strict=True) if each is not None}
-            scale = (self.args.max_grad_norm / (nn.utils.get_total_norm([*used.values()]) + 1e-6)).clamp(max=1)
-            weights, gradients = [self.weights[i] for i in used], list(torch._foreach_mul([*used.values()], scale))
-            adam_step(weights, gradients, [self.state[i] for i in used], lr, self.args.adam_epsilon, self.weight_decay)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"state": dict(enumerate(self.state))}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Weights that it leaves out start afresh."""
-        for index, moments in enumerate(self.state):
-            for name, tensor in moments.items():
-                tensor.copy_(torch.as_tensor(saved["state"].get(index, {}).get(name, 0)))
-
-
-def compiled(function: Callable, args: Args, device: torch.device) -> Callable:
-    """With --compile one graph, gradients and Adam included, which a GPU replays with a single launch."""
-    if not args.compile:
-        return function
-    torch._dynamo.config.trace_autograd_ops = True
-    torch._dynamo.config.recompile_limit = 256  # each network, batch size and set of frozen weights has its own graph
-    mode = "reduce-overhead" if device.type == "cuda" else None
-    return torch.compile(function, mode=mode, fullgraph=True, dynamic=False)
-
-
-def fit(network: nn.Module, lr: float, batches: np.ndarray, loss: Callable[[np.ndarray], Tensor]) -> None:
-    """One Adam step per batch, at a rate that falls to zero."""
-    optimiser = torch.optim.Adam(network.parameters(), lr, fused=True)
-    decay = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, len(batches))
-    for batch in batches:
-        optimiser.zero_grad()
-        require_finite(loss(batch)).backward()
-        optimiser.step()
-        decay.step()
+    return loss, {"frame": frame, "kl": kl, "reward": reward, "gate": gate}
 
 
 # ---------------------------------------------------------------------------------------------------------- Planning
@@ -866,7 +866,7 @@ class ScImpAgent(nn.Module):
         self.register_buffer("state", torch.zeros(args.num_envs, self.model.state_size))
         self.register_buffer("plan", torch.zeros(args.horizon, args.num_envs, action_size))
         self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.model_optimiser = Adam(args, {self.model: args.model_lr})
+        self.model_optimiser = Adam(args, self.model)
         self.learn_model = compiled(self._learn_model, args, device)
         self.imagined_returns = compiled(imagined_returns, args, device)
 
@@ -898,10 +898,8 @@ class ScImpAgent(nn.Module):
         if self.status.random_steps_left > 0:  # Alg. 1, lines 1 and 19
             hold = self.rng.random((len(last), 1)) < (0 if first else self.args.hold_probability)
             return np.where(hold, last, self.rng.uniform(-1, 1, last.shape)).astype(np.float32)
-        decisions = self.replay.size - 1 - self.replay.first_rows[-1]
-        self.state, self.plan = self.decide(
-            self.state * (not first), self.plan, decisions, last, self.replay.frames[row]
-        )
+        state, decisions = self.state * (not first), self.replay.size - 1 - self.replay.first_rows[-1]
+        self.state, self.plan = self.decide(state, self.plan, decisions, last, self.replay.frames[row])
         actions = self.plan[0]
         return require_finite(actions + self.args.action_noise * torch.randn_like(actions)).clamp(-1, 1).cpu().numpy()
 
@@ -945,7 +943,7 @@ class ScImpAgent(nn.Module):
             self.begin_episodes(observations)
             return False
         row = replay.size
-        replay.add(self.pixels.shrink(observations), actions, rewards, first=False)
+        replay.add(self.pixels.shrink(observations), actions, rewards, first=False)  # line 23
         if status.random_steps_left > 0:
             status.random_steps_left -= steps
             if status.random_steps_left <= 0:
@@ -955,7 +953,7 @@ class ScImpAgent(nn.Module):
         with torch.no_grad():
             embedded, paid = self.partition.embedding(self.pixels(replay.frames[row])), self.tensor(replay.rewards[row])
             labels = self.partition.classify(embedded, paid)  # Alg. 1, line 22
-        replay.labels[row] = labels.cpu().numpy()  # lines 23 and 24
+        replay.labels[row] = labels.cpu().numpy()  # line 24
         changed = self.detector(self.partition, embedded, paid, labels == UNFILED)  # line 15
         if changed is None:
             status.update_credit += steps
@@ -1013,11 +1011,11 @@ class ScImpAgent(nn.Module):
     def update_due(self) -> bool:
         return self.status.update_credit >= self.args.train_every
 
-    def _learn_model(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+    def _learn_model(self, batch: Batch) -> dict[str, Tensor]:
         frozen = self.status.changed is not None
-        loss, states, losses = partial_model_loss(self.model, batch, self.partition.count, frozen, self.args)
+        loss, losses = partial_model_loss(self.model, batch, self.partition.count, frozen, self.args)
         self.model_optimiser.descend(loss)
-        return states, {name: term.detach() for name, term in losses.items()}
+        return {name: term.detach() for name, term in losses.items()}
 
     def update(self) -> dict[str, Tensor]:
         """Alg. 1, lines 25 to 36."""
@@ -1026,7 +1024,7 @@ class ScImpAgent(nn.Module):
         steps = replay.sample(args.batch_size, self.rng)  # lines 27, 31 and 35
         others = (self.tensor(values[steps]) for values in (replay.actions, replay.rewards, replay.labels))
         batch = Batch(self.pixels(pick(replay.frames, steps)), *others)
-        _, losses = self.learn_model(batch)  # lines 28 and 33
+        losses = self.learn_model(batch)  # lines 28 and 33
         status.updates += 1
         status.update_credit -= args.train_every
         return {f"losses/{name}": loss.clone() for name, loss in losses.items()}  # a CUDA graph reuses its outputs
@@ -1125,7 +1123,7 @@ def tracking(args: Args, run: envs.Run) -> Iterator[Callable[[dict[str, Any]], N
             "video": lambda path: wandb.Video(str(path), format="gif"),
             "maps": lambda maps: wandb.Image(picture(maps), caption="true and predicted reward"),
         }
-        yield lambda row: tracker.log({name: media.get(name, lambda same: same)(row[name]) for name in row})
+        yield lambda row: tracker.log(row | {name: wrap(row[name]) for name, wrap in media.items() if name in row})
         tracker.summary.update(run.summary or {})
     finally:
         tracker.finish(exit_code=0 if run.summary else 1)
@@ -1153,10 +1151,9 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
     def save() -> None:
         record["losses"] = checked(agent, record["losses"])
         checkpoint = {name: part.state_dict() for name, part in parts.items()}
+        checkpoint |= {"replay": agent.replay.save(run), "run": run.state_dict(), "record": record}
         with run.replacing(CHECKPOINT) as file:
-            torch.save(
-                {**checkpoint, "replay": agent.replay.save(run), "run": run.state_dict(), "record": record}, file
-            )
+            torch.save(checkpoint, file)
 
     if run.has_begun:
         checkpoint = restore(run, parts)
@@ -1173,7 +1170,7 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
         return steps / 1000 + updates + max(0, steps - args.random_steps) / 30
 
     steps = args.phase1_steps + args.phase2_steps
-    updates = (args.pretrain_updates + (steps - args.random_steps) / args.train_every) * (steps > args.random_steps)
+    updates = args.pretrain_updates + (steps - args.random_steps) / args.train_every
     progress = Progress(work(schedule.global_step, agent.status.updates), work(steps, updates))
     with tracking(args, run) as track, progress:
         while not schedule.finished:  # Alg. 1, line 11. A turn is one update or one step, so a stop is never far off.
@@ -1192,15 +1189,7 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
                 record["losses"] = checked(agent, record["losses"])
                 with agent.evaluation_policy() as policy:
                     evaluation = evaluator.record(policy)
-                speed = {"charts/SPS": schedule.global_step / run.wall_seconds}
-                row = run.log(schedule.global_step, evaluation.metrics | speed | record["losses"])
-                say(f"step {schedule.global_step:,}, phase {schedule.phase}, {run.wall_seconds:.0f} s: {evaluation}")
-                if evaluator.phase_ended:
-                    row["maps"] = reward_maps(schedule.task, schedule.phase, agent.expect)
-                    run.save_arrays(f"maps/phase{schedule.phase}.npz", row["maps"])
-                if args.capture_video and evaluator.phase_ended:
-                    row["video"] = run.save_video(f"phase{schedule.phase}", evaluation.video)
-                track(row)
+                track(log_evaluation(run, evaluator, evaluation, record["losses"], agent.expect))
                 run.lap("evaluation")
 
             progress.show(work(schedule.global_step, agent.status.updates), f"step {schedule.global_step:,}")

@@ -14,7 +14,6 @@ docs/planet.md lists the departures from the paper.
 import itertools
 import math
 import os
-from array import array
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
@@ -31,10 +30,10 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 import envs
-from envs.console import Progress, report, require_memory, say
+from envs.console import Progress, log_evaluation, report, require_memory, say
 from envs.errors import short_errors
 from envs.flags import Count, Few, Fraction, Natural, NonNegative, Parallel, Positive, Size, parse
-from envs.maps import picture, reward_maps
+from envs.maps import picture
 from envs.run import CHECKPOINT, wandb_group
 
 
@@ -181,7 +180,7 @@ def frame_encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -
     layers = nn.Sequential()
     for before, after in pairwise([args.channels, depth, 2 * depth, 4 * depth, 8 * depth] if depth else []):
         layers.extend([nn.Conv2d(before, after, 4, 2), nn.ReLU()])  # 64 → 31 → 14 → 6 → 2 pixels
-    flat = 32 * depth or args.channels * args.frame_size**2
+    flat = 8 * depth * 2 * 2 if depth else args.channels * args.frame_size**2
     layers.extend([nn.Flatten(), mlp(flat, widths, args.layer_norm, outputs)])
     return layers, outputs or [flat, *widths][-1]
 
@@ -201,9 +200,8 @@ def frame_decoder(args: Args, inputs: int) -> nn.Sequential:
     if depth:  # 1 → 5 → 13 → 30 → 64 pixels
         layers.extend([Spread(32 * depth, 4 * depth, 5, 2), nn.ReLU()])
         layers.extend([nn.ConvTranspose2d(4 * depth, 2 * depth, 5, 2), nn.ReLU()])
-        layers.extend(
-            [nn.ConvTranspose2d(2 * depth, depth, 6, 2), nn.ReLU(), nn.ConvTranspose2d(depth, args.channels, 6, 2)]
-        )
+        layers.extend([nn.ConvTranspose2d(2 * depth, depth, 6, 2), nn.ReLU()])
+        layers.append(nn.ConvTranspose2d(depth, args.channels, 6, 2))
     return layers
 
 
@@ -332,8 +330,8 @@ class Batch(NamedTuple):
     labels: Tensor  # [time, batch]
 
 
-class Replay:
-    """Every step of the run, stored once, and for each label the list of the steps that have it.
+class UniformReplay:
+    """Every step of the run, stored once.
 
     Arrays are [row, env]. A row holds a frame, the action that *led to* it and the reward earned *on reaching* it. An
     episode's first row has neither. Reacher's episodes all end together, so they share their first rows.
@@ -348,46 +346,29 @@ class Replay:
         self.size = 0
         self.first_rows: list[int] = []
         self.saved_sizes = [0]  # where the files of saved rows begin and end
-        self.forget_lists()
 
     def add(self, frames: np.ndarray, actions: np.ndarray, rewards: np.ndarray, first: bool) -> None:
         if first:
             self.first_rows.append(self.size)
         self.frames[self.size] = upload(frames, self.frames.device)
         self.actions[self.size], self.rewards[self.size] = actions, rewards
+        self.labels[self.size] = UNFILED if first else 0
         self.size += 1
-
-    def forget_lists(self) -> None:
-        """Call after changing the labels of past rows: the lists are then made again from the labels."""
-        self.lists: dict[int, array] = {}  # label: row × num_envs + env, for each of its steps
-        self.listed_rows = 0
-
-    def extend_lists(self) -> None:
-        for first, end in pairwise([*self.first_rows, self.size]):
-            if end > self.listed_rows and end - first >= self.args.sequence_length:  # else too short, at least yet
-                start = max(first, self.listed_rows)
-                labels = self.labels[start:end].ravel()
-                for label in set(labels.tolist()) - {UNFILED}:
-                    steps = start * self.args.num_envs + np.flatnonzero(labels == label)
-                    self.lists.setdefault(label, array("q")).extend(steps.tolist())
-                self.listed_rows = end
 
     def sample(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Rows, [time, batch], and environments, [batch], of sequences that are each built round one step."""
-        self.extend_lists()
-        if not self.lists:
-            raise envs.UserError("no filed step lies in an episode as long as --sequence-length: raise --random-steps")
         num_envs, length = self.args.num_envs, self.args.sequence_length
         bounds = np.array([*self.first_rows, self.size])  # of the episodes
+        long_enough = np.diff(bounds) >= length  # `check` has seen to it that one is
+        firsts, ends = bounds[:-1][long_enough] * num_envs, bounds[1:][long_enough] * num_envs  # row × num_envs + env
 
-        openings = round(self.args.opening_share * count)
-        long_enough = rng.choice(np.flatnonzero(np.diff(bounds) >= length), openings)
-        first, end = bounds[long_enough] * num_envs, bounds[long_enough + 1] * num_envs
-        steps = rng.integers(first, np.minimum(end, first + self.args.opening_length * num_envs)).tolist()
-        for label in np.resize(rng.permutation(sorted(self.lists)), count - openings):  # each list in turn
-            steps.append(self.lists[label][rng.integers(len(self.lists[label]))])
+        chosen = rng.choice(len(firsts), round(self.args.opening_share * count))
+        early = rng.integers(firsts[chosen], np.minimum(ends, firsts + self.args.opening_length * num_envs)[chosen])
+        totals = np.cumsum(ends - firsts - num_envs)  # of the steps so far; a first row holds none
+        drawn = rng.integers(totals[-1], size=count - len(early))
+        anywhere = drawn + (ends - totals)[np.searchsorted(totals, drawn, "right")]
 
-        row, env = np.divmod(steps, num_envs)
+        row, env = np.divmod(np.concatenate([early, anywhere]), num_envs)
         episode = np.searchsorted(bounds, row, "right") - 1
         start = np.clip(row - rng.integers(length, size=count), bounds[episode], bounds[episode + 1] - length)
         return start + np.arange(length)[:, None], env
@@ -410,44 +391,7 @@ class Replay:
                     torch.as_tensor(getattr(self, name))[start:end] = torch.from_numpy(rows)
 
 
-# ------------------------------------------------------------------------------------------------------------ Losses
-
-
-def gaussian_kl(posterior: Tensor, prior: Tensor) -> Tensor:
-    """KL(posterior ‖ prior) from the two networks' outputs, summed over the latents."""
-    (q_mean, q_std), (p_mean, p_std) = gaussian(posterior), gaussian(prior)
-    return ((p_std / q_std).log() + (q_std.square() + (q_mean - p_mean).square()) / (2 * p_std.square()) - 0.5).sum(-1)
-
-
-def kl_loss(posterior: Tensor, prior: Tensor, args: Args) -> Tensor:
-    """Each step has its own free nats."""
-    return gaussian_kl(posterior, prior).clamp(min=args.free_nats).mean()
-
-
-def blind_steps(batch: Batch, share: float) -> Tensor | None:
-    """Some sequences go blind between a quarter and half of the way. The KL alone teaches rare events too slowly."""
-    if not share:
-        return None
-    length, (chosen, start) = len(batch.rewards), torch.rand_like(batch.rewards[:2])
-    time = torch.arange(length, device=start.device)[:, None]
-    return ((chosen < share) & (time >= length * (1 + start) / 4))[..., None]
-
-
-def body_losses(model: Any, frames: Tensor, states: Tensor, posterior: Tensor, args: Args) -> tuple[Tensor, Tensor]:
-    """Half the squared error of a decoded frame, and the KL."""
-    decoded = model.decoder(states.flatten(0, 1))
-    frame = F.mse_loss(decoded, frames.flatten(0, 1), reduction="sum") / (2 * len(decoded))
-    return frame, kl_loss(posterior, model.rssm.prior(states[..., : args.recurrent_size]), args)
-
-
-def world_model_loss(model: WorldModel, batch: Batch, args: Args) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """Returns the loss, the posterior states, and the loss's terms."""
-    states, posterior = model.observe(batch.frames, batch.actions, blind_steps(batch, args.blind_share))
-    filed = batch.labels != UNFILED
-    reward = (filed * (model.reward(states) - batch.rewards).square()).sum() / (2 * filed.sum().clamp(min=1))
-    frame, kl = body_losses(model, batch.frames, states, posterior, args)
-    loss = args.pixel_weight * frame + kl + args.reward_weight * reward
-    return loss, states.detach(), {"frame": frame, "kl": kl, "reward": reward}
+# ------------------------------------------------------------------------------------------------------ Optimisation
 
 
 def require_finite(values: Tensor) -> Tensor:
@@ -461,23 +405,11 @@ def laid_out(weight: Tensor, gradient: Tensor) -> Tensor:
     return gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
 
 
-@torch.no_grad()
-def adam_step(weights: list, gradients: list, state: list, lr: float, epsilon: float = 1e-8, decay: float = 0) -> None:
-    """`decay` is the share of each weight to remove, whatever the learning rate."""
-    means, squares, steps = ([moments[name] for moments in state] for name in ("exp_avg", "exp_avg_sq", "step"))
-    traced = torch.compiler.is_compiling()  # the compiler does its own fusing
-    how: dict[str, Any] = dict(fused=not traced, foreach=traced, capturable=traced, amsgrad=False, maximize=False)
-    rule: dict[str, Any] = dict(beta1=0.9, beta2=0.999, eps=epsilon, weight_decay=decay / lr)
-    adam(weights, gradients, means, squares, [], steps, lr=lr, decoupled_weight_decay=True, **how, **rule)
-
-
 class Adam:
     """torch's Adam in its functional form, since an optimiser object would cut a compiled update into pieces."""
 
-    def __init__(self, args: Args, rates: dict[nn.Module, float], weight_decay: float = 0.0) -> None:
-        self.args, self.weight_decay, self.rates = args, weight_decay, list(rates.values())
-        self.weights = [weight for network in rates for weight in network.parameters()]
-        self.owners = [owner for owner, network in enumerate(rates) for _ in network.parameters()]
+    def __init__(self, args: Args, network: nn.Module) -> None:
+        self.args, self.weights = args, list(network.parameters())
         self.state = [
             {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight), "step": weight.new_zeros(())}
             for weight in self.weights
@@ -486,15 +418,19 @@ class Adam:
             for tensor in moments.values():
                 torch._dynamo.mark_static_address(tensor)  # so that a CUDA graph may change it in place
 
-    def descend(self, *losses: Tensor) -> None:
-        """One clipped step of each network on a loss of its own. Frozen and unused weights are left alone."""
-        for owner, (loss, lr) in enumerate(zip(losses, self.rates, strict=True)):
-            free = [i for i, weight in enumerate(self.weights) if weight.requires_grad and self.owners[i] == owner]
-            found = torch.autograd.grad(loss, [self.weights[i] for i in free], allow_unused=True)
-            used = {i: laid_out(self.weights[i], each) for i, each in zip(free, found, strict=True) if each is not None}
-            scale = (self.args.max_grad_norm / (nn.utils.get_total_norm([*used.values()]) + 1e-6)).clamp(max=1)
-            weights, gradients = [self.weights[i] for i in used], list(torch._foreach_mul([*used.values()], scale))
-            adam_step(weights, gradients, [self.state[i] for i in used], lr, self.args.adam_epsilon, self.weight_decay)
+    def descend(self, loss: Tensor) -> None:
+        """One clipped step. Frozen and unused weights are left alone."""
+        args, free = self.args, [i for i, weight in enumerate(self.weights) if weight.requires_grad]
+        found = torch.autograd.grad(loss, [self.weights[i] for i in free], allow_unused=True)
+        used = {i: laid_out(self.weights[i], each) for i, each in zip(free, found, strict=True) if each is not None}
+        scale = (args.max_grad_norm / (nn.utils.get_total_norm([*used.values()]) + 1e-6)).clamp(max=1)
+        weights, gradients = [self.weights[i] for i in used], list(torch._foreach_mul([*used.values()], scale))
+        means, squares, steps = ([self.state[i][name] for i in used] for name in ("exp_avg", "exp_avg_sq", "step"))
+        traced = torch.compiler.is_compiling()  # the compiler does its own fusing
+        how: dict[str, Any] = dict(fused=not traced, foreach=traced, capturable=traced, amsgrad=False, maximize=False)
+        rule: dict[str, Any] = dict(lr=args.model_lr, beta1=0.9, beta2=0.999, eps=args.adam_epsilon, weight_decay=0.0)
+        with torch.no_grad():
+            adam(weights, gradients, means, squares, [], steps, decoupled_weight_decay=True, **how, **rule)
 
     def state_dict(self) -> dict[str, Any]:
         return {"state": dict(enumerate(self.state))}
@@ -514,6 +450,47 @@ def compiled(function: Callable, args: Args, device: torch.device) -> Callable:
     torch._dynamo.config.recompile_limit = 256  # each network, batch size and set of frozen weights has its own graph
     mode = "reduce-overhead" if device.type == "cuda" else None
     return torch.compile(function, mode=mode, fullgraph=True, dynamic=False)
+
+
+# ------------------------------------------------------------------------------------------------------------ Losses
+
+
+def gaussian_kl(posterior: Tensor, prior: Tensor) -> Tensor:
+    """KL(posterior ‖ prior) from the two networks' outputs, summed over the latents."""
+    (q_mean, q_std), (p_mean, p_std) = gaussian(posterior), gaussian(prior)
+    return ((p_std / q_std).log() + (q_std.square() + (q_mean - p_mean).square()) / (2 * p_std.square()) - 0.5).sum(-1)
+
+
+def kl_loss(posterior: Tensor, prior: Tensor, args: Args) -> Tensor:
+    """Each step has its own free nats."""
+    return gaussian_kl(posterior, prior).clamp(min=args.free_nats).mean()
+
+
+def blind_steps(batch: Batch, share: float) -> Tensor | None:
+    """Some sequences go blind between a quarter and half of the way. The KL alone teaches rare events too slowly."""
+    if not share:
+        return None
+    length = len(batch.rewards)
+    chosen, start = torch.rand_like(batch.rewards[:2])  # two uniform numbers for each sequence
+    time = torch.arange(length, device=start.device)[:, None]
+    return ((chosen < share) & (time >= length * (1 + start) / 4))[..., None]
+
+
+def body_losses(model: Any, frames: Tensor, states: Tensor, posterior: Tensor, args: Args) -> tuple[Tensor, Tensor]:
+    """Half the squared error of a decoded frame, and the KL."""
+    decoded = model.decoder(states.flatten(0, 1))
+    frame = F.mse_loss(decoded, frames.flatten(0, 1), reduction="sum") / (2 * len(decoded))
+    return frame, kl_loss(posterior, model.rssm.prior(states[..., : args.recurrent_size]), args)
+
+
+def world_model_loss(model: WorldModel, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """Returns the loss and its terms."""
+    states, posterior = model.observe(batch.frames, batch.actions, blind_steps(batch, args.blind_share))
+    filed = batch.labels != UNFILED
+    reward = (filed * (model.reward(states) - batch.rewards).square()).sum() / (2 * filed.sum().clamp(min=1))
+    frame, kl = body_losses(model, batch.frames, states, posterior, args)
+    loss = args.pixel_weight * frame + kl + args.reward_weight * reward
+    return loss, {"frame": frame, "kl": kl, "reward": reward}
 
 
 # ---------------------------------------------------------------------------------------------------------- Planning
@@ -584,13 +561,13 @@ class RegularAgent(nn.Module):
         self.args, self.action_size, self.device = args, action_size, device
         self.rng = np.random.default_rng([args.seed, 0, 1])  # a stream apart from the environment's
         self.status = Status(args.random_steps)
-        self.replay = Replay(args, capacity, action_size, zeros)
+        self.replay = UniformReplay(args, capacity, action_size, zeros)
         self.pixels = Pixels(args)
         self.model = WorldModel(args, action_size)
         self.register_buffer("state", torch.zeros(args.num_envs, self.model.state_size))
         self.register_buffer("plan", torch.zeros(args.horizon, args.num_envs, action_size))
         self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.model_optimiser = Adam(args, {self.model: args.model_lr})
+        self.model_optimiser = Adam(args, self.model)
         self.learn_model = compiled(self._learn_model, args, device)
         self.imagined_returns = compiled(imagined_returns, args, device)
 
@@ -622,10 +599,8 @@ class RegularAgent(nn.Module):
         if self.status.random_steps_left > 0:
             hold = self.rng.random((len(last), 1)) < (0 if first else self.args.hold_probability)
             return np.where(hold, last, self.rng.uniform(-1, 1, last.shape)).astype(np.float32)
-        decisions = self.replay.size - 1 - self.replay.first_rows[-1]
-        self.state, self.plan = self.decide(
-            self.state * (not first), self.plan, decisions, last, self.replay.frames[row]
-        )
+        state, decisions = self.state * (not first), self.replay.size - 1 - self.replay.first_rows[-1]
+        self.state, self.plan = self.decide(state, self.plan, decisions, last, self.replay.frames[row])
         actions = self.plan[0]
         return require_finite(actions + self.args.action_noise * torch.randn_like(actions)).clamp(-1, 1).cpu().numpy()
 
@@ -668,7 +643,6 @@ class RegularAgent(nn.Module):
             self.begin_episodes(observations)
             return
         replay.add(self.pixels.shrink(observations), actions, rewards, first=False)
-        replay.labels[replay.size - 1] = 0  # there is one list
         if status.random_steps_left > 0:
             status.random_steps_left -= steps
             if status.random_steps_left <= 0:
@@ -686,10 +660,10 @@ class RegularAgent(nn.Module):
     def update_due(self) -> bool:
         return self.status.update_credit >= self.args.train_every
 
-    def _learn_model(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        loss, states, losses = world_model_loss(self.model, batch, self.args)
+    def _learn_model(self, batch: Batch) -> dict[str, Tensor]:
+        loss, losses = world_model_loss(self.model, batch, self.args)
         self.model_optimiser.descend(loss)
-        return states, {name: term.detach() for name, term in losses.items()}
+        return {name: term.detach() for name, term in losses.items()}
 
     def update(self) -> dict[str, Tensor]:
         args, replay, status = self.args, self.replay, self.status
@@ -697,7 +671,7 @@ class RegularAgent(nn.Module):
         steps = replay.sample(args.batch_size, self.rng)
         others = (self.tensor(values[steps]) for values in (replay.actions, replay.rewards, replay.labels))
         batch = Batch(self.pixels(pick(replay.frames, steps)), *others)
-        _, losses = self.learn_model(batch)
+        losses = self.learn_model(batch)
         status.updates += 1
         status.update_credit -= args.train_every
         return {f"losses/{name}": loss.clone() for name, loss in losses.items()}  # a CUDA graph reuses its outputs
@@ -795,7 +769,7 @@ def tracking(args: Args, run: envs.Run) -> Iterator[Callable[[dict[str, Any]], N
             "video": lambda path: wandb.Video(str(path), format="gif"),
             "maps": lambda maps: wandb.Image(picture(maps), caption="true and predicted reward"),
         }
-        yield lambda row: tracker.log({name: media.get(name, lambda same: same)(row[name]) for name in row})
+        yield lambda row: tracker.log(row | {name: wrap(row[name]) for name, wrap in media.items() if name in row})
         tracker.summary.update(run.summary or {})
     finally:
         tracker.finish(exit_code=0 if run.summary else 1)
@@ -823,10 +797,9 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
     def save() -> None:
         record["losses"] = checked(agent, record["losses"])
         checkpoint = {name: part.state_dict() for name, part in parts.items()}
+        checkpoint |= {"replay": agent.replay.save(run), "run": run.state_dict(), "record": record}
         with run.replacing(CHECKPOINT) as file:
-            torch.save(
-                {**checkpoint, "replay": agent.replay.save(run), "run": run.state_dict(), "record": record}, file
-            )
+            torch.save(checkpoint, file)
 
     if run.has_begun:
         checkpoint = restore(run, parts)
@@ -843,7 +816,7 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
         return steps / 1000 + updates + max(0, steps - args.random_steps) / 30
 
     steps = args.phase1_steps + args.phase2_steps
-    updates = (args.pretrain_updates + (steps - args.random_steps) / args.train_every) * (steps > args.random_steps)
+    updates = args.pretrain_updates + (steps - args.random_steps) / args.train_every
     progress = Progress(work(schedule.global_step, agent.status.updates), work(steps, updates))
     with tracking(args, run) as track, progress:
         while not schedule.finished:  # A turn is one update or one step, so a stop is never far off.
@@ -860,15 +833,7 @@ def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Ev
                 record["losses"] = checked(agent, record["losses"])
                 with agent.evaluation_policy() as policy:
                     evaluation = evaluator.record(policy)
-                speed = {"charts/SPS": schedule.global_step / run.wall_seconds}
-                row = run.log(schedule.global_step, evaluation.metrics | speed | record["losses"])
-                say(f"step {schedule.global_step:,}, phase {schedule.phase}, {run.wall_seconds:.0f} s: {evaluation}")
-                if evaluator.phase_ended:
-                    row["maps"] = reward_maps(schedule.task, schedule.phase, agent.expect)
-                    run.save_arrays(f"maps/phase{schedule.phase}.npz", row["maps"])
-                if args.capture_video and evaluator.phase_ended:
-                    row["video"] = run.save_video(f"phase{schedule.phase}", evaluation.video)
-                track(row)
+                track(log_evaluation(run, evaluator, evaluation, record["losses"], agent.expect))
                 run.lap("evaluation")
 
             progress.show(work(schedule.global_step, agent.status.updates), f"step {schedule.global_step:,}")

@@ -228,8 +228,8 @@ class Learners(nn.Module):
         if args.agent == "ap":
             changes = self.changes(sweep_slips[self.stream])
             target = self.plan(expected_update(self.values, priorities, changes), priorities, bootstrap)  # Algorithm 3
-            target = learn(target, real, acting, self.step_size, args.discount, action)  # θ̂
-            gradient = torch.func.grad(meta_loss)(self.logits, self.values, changes, target)
+            target = learn(target, real, acting, self.step_size, args.discount, action)  # θ̂, lines 10 and 11
+            gradient = torch.func.grad(meta_loss)(self.logits, self.values, changes, target)  # line 12
             direction, moments = adam(self.moments, gradient, self.steps)  # line 13
             self.moments.copy_(moments)
             self.logits -= self.meta_step_size * direction.add(self.logits, alpha=args.logit_decay)
@@ -244,10 +244,8 @@ class Learners(nn.Module):
         """Algorithm 2, lines 2 to 5: α π(a|x) Δ(x, a), from one model sample of every cell and action."""
         current, every_cell = self.values[:, :-2], torch.arange(self.maze.cells, device=slips.device)[:, None]
         _, reached, reward = self.model(every_cell, slips)
-        column = len(current), -1, 1
-        errors = td_errors(
-            self.values, current.view(column), reached.view(column), reward.view(column), self.args.discount
-        )
+        current_values, reached, reward = (each.view(len(current), -1, 1) for each in (current, reached, reward))
+        errors = td_errors(self.values, current_values, reached, reward, self.args.discount)
         return self.step_size * policy(current, self.args.policy_epsilon) * errors.view_as(current)
 
 
@@ -258,15 +256,14 @@ def transitions_per_step(args: Args) -> list[int]:
 
 def draw_luck(streams: list[np.random.Generator], steps: int, args: Args, maze: TMaze) -> list[np.ndarray]:
     """The arguments of `Learners.forward` for some steps, each [step, seed, transition or cell, ...]."""
-    sampled, swept = sum(transitions_per_step(args)), maze.cells * (args.agent == "ap")
-    sizes = [(sampled, 2 + ACTIONS), (sampled, 1), (swept, ACTIONS)]
-    ends = np.cumsum([rows * columns for rows, columns in sizes])
-    numbers = np.stack([stream.random((steps, ends[-1]), np.float32) for stream in streams], 1)
-    uniforms, *others = (
-        part.reshape(steps, len(streams), *size)
-        for part, size in zip(np.split(numbers, ends[:-1], -1), sizes, strict=True)
-    )
-    return [uniforms.copy(), *map(maze.slips, others)]
+    sampled, swept = sum(transitions_per_step(args)), maze.cells if args.agent == "ap" else 0
+    choices = sampled * (2 + ACTIONS)  # a cell, whether to explore, and a rank for each action
+    size = choices + sampled + swept * ACTIONS
+    numbers = np.stack([stream.random((steps, size), np.float32) for stream in streams], 1)
+    uniforms, slips, sweep = np.split(numbers, [choices, choices + sampled], -1)
+    lead = steps, len(streams)
+    uniforms, sweep = uniforms.reshape(*lead, sampled, -1), sweep.reshape(*lead, swept, ACTIONS)
+    return [uniforms.copy(), maze.slips(slips[..., None]), maze.slips(sweep)]
 
 
 # ---------------------------------------------------------------------------------------------------------- Training
@@ -359,10 +356,9 @@ def train(args: Args, run: envs.Run, maze: TMaze, device: torch.device) -> None:
 
     def save() -> None:
         states = [stream.bit_generator.state for stream in streams]
+        checkpoint = {"agent": learners.state_dict(), "streams": states, "history": history, "run": run.state_dict()}
         with run.replacing(CHECKPOINT) as file:
-            torch.save(
-                {"agent": learners.state_dict(), "streams": states, "history": history, "run": run.state_dict()}, file
-            )
+            torch.save(checkpoint, file)
 
     if run.has_begun:
         with run.archive(CHECKPOINT) as file:
@@ -425,10 +421,8 @@ def main(args: Args) -> None:
     torch.set_num_threads(args.threads or torch.get_num_threads())
     rules = args.stem_length, args.arm_length, args.swap_period, args.env_epsilon
     maze = TMaze(*rules, convert=lambda table: torch.tensor(table, device=device))
-    count, transitions = (
-        len(args.step_size) * len(args.meta_step_size) * args.num_seeds,
-        sum(transitions_per_step(args)) + maze.cells,
-    )
+    count = len(args.step_size) * len(args.meta_step_size) * args.num_seeds
+    transitions = sum(transitions_per_step(args)) + maze.cells
     require_memory(
         {
             "curves": args.total_steps / args.log_every * (24 * count + 2000),
@@ -438,9 +432,8 @@ def main(args: Args) -> None:
     if args.track:
         require_wandb_account()
     with run:
-        say(
-            f"{args.agent} in the T-maze, seeds {args.seed} to {args.seed + args.num_seeds - 1}, {device}: {run.folder}"
-        )
+        seeds = f"seeds {args.seed} to {args.seed + args.num_seeds - 1}"
+        say(f"{args.agent} in the T-maze, {seeds}, {device}: {run.folder}")
         train(args, run, maze, device)
     report(run)
 

@@ -5,12 +5,14 @@ import signal
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import psutil
 from tqdm import tqdm
 
 from envs.errors import UserError
+from envs.evaluation import Evaluation, Evaluator
+from envs.maps import Expectation, reward_maps
 from envs.run import Run
 
 
@@ -30,6 +32,22 @@ def require_memory(needs: Mapping[str, float]) -> None:
             "use fewer steps or smaller sizes"
         )
     say(f"memory: about {need:.1f} GB ({parts})")
+
+
+def log_evaluation(
+    run: Run, evaluator: Evaluator, evaluation: Evaluation, losses: dict[str, float], expect: Expectation
+) -> dict[str, Any]:
+    """Write and print an evaluation. At the end of a phase, add the maps and the video to its row, and save them."""
+    schedule = evaluator.schedule
+    speed = {"charts/SPS": schedule.global_step / run.wall_seconds}
+    row = run.log(schedule.global_step, evaluation.metrics | speed | losses)
+    say(f"step {schedule.global_step:,}, phase {schedule.phase}, {run.wall_seconds:.0f} s: {evaluation}")
+    if evaluator.phase_ended:
+        row["maps"] = reward_maps(schedule.task, schedule.phase, expect)
+        run.save_arrays(f"maps/phase{schedule.phase}.npz", row["maps"])
+        if run.flags["capture_video"]:
+            row["video"] = run.save_video(f"phase{schedule.phase}", evaluation.video)
+    return row
 
 
 def report(run: Run) -> None:

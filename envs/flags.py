@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -70,4 +71,5 @@ def parse(cls: type[A], presets: Mapping[str, Mapping[str, Any]], argv: list[str
     settings = {name: value for name, value in remembered.items() if name in names}
     preset, env = settings.get("preset", first.preset), settings.get("env", first.env)  # tyro refuses unknown ones
     defaults = preset_values(presets, preset, env) | settings
-    return tyro.cli(cls, args=argv, default=cls(**defaults))
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # `Run` refuses another script's settings
+        return tyro.cli(cls, args=argv, default=cls(**defaults))

@@ -1,5 +1,6 @@
 """A run's folder: its settings, metrics and summary, and files that survive a crash at any moment."""
 
+import hashlib
 import io
 import json
 import math
@@ -26,6 +27,8 @@ from PIL import Image
 from envs.errors import UserError
 
 FORMAT_VERSION = 1
+ROOT = Path(__file__).parent.parent
+LOCK = ".lock"
 CONFIG, METRICS, SUMMARY, CHECKPOINT = "config.json", "metrics.jsonl", "summary.json", "checkpoint.pt"
 
 # Flags that say where and how to run, not what to compute. They may change when a run is resumed.
@@ -41,12 +44,35 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, UserError | PermissionError) or type(error).__name__.endswith(
-            "MemoryError"
-        ):  # torch's too
+        out_of_memory = type(error).__name__.endswith("MemoryError")  # torch's too
+        if isinstance(error, UserError | PermissionError) or out_of_memory:
             raise
         reason = str(error).partition("\n")[0]
         raise UserError(f"{path} is damaged or missing ({reason}): restore it, or use a new --run-dir") from error
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}. What was saved before is intact") from None
+
+
+def script_digest(algo: str) -> str | None:
+    """Of the script in algos/ as it is now, if there is one."""
+    path = ROOT / "algos" / f"{algo}.py"
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:8] if path.is_file() else None
+
+
+def in_use(folder: Path) -> bool:
+    if not (folder / LOCK).exists():
+        return False
+    try:
+        with FileLock(folder / LOCK, blocking=False):
+            return False
+    except Timeout:
+        return True
 
 
 def read_config(folder: Path) -> dict[str, Any] | None:
@@ -84,7 +110,7 @@ class Run:
     """One run in one folder. Making it only reads; entering it with `with` creates and locks the folder."""
 
     def __init__(self, algo: str, flags: Mapping[str, Any]) -> None:
-        self.algo, self.flags = algo, flags
+        self.algo, self.flags, self.script_digest = algo, flags, script_digest(algo)
         self.settings = {name: value for name, value in flags.items() if name not in LAUNCH_FLAGS}
         self.id = uuid.uuid4().hex[:8]
         name = f"{algo}__{flags.get('env', 'run')}__{time.strftime('%Y%m%d-%H%M%S')}__{self.id}"
@@ -117,7 +143,7 @@ class Run:
     def __enter__(self) -> Self:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            self.lock = FileLock(self.folder / ".lock")
+            self.lock = FileLock(self.folder / LOCK)
             self.lock.acquire(blocking=False)
         except Timeout:
             raise UserError(f"{self.folder} is in use by another run") from None
@@ -127,7 +153,8 @@ class Run:
         if not (self.folder / CONFIG).exists():
             launch = {name: self.flags[name] for name in sorted(LAUNCH_FLAGS & set(self.flags))}
             config = {"format_version": FORMAT_VERSION, "algo": self.algo, "id": self.id, "settings": self.settings}
-            self._write_json(CONFIG, {**config, "launch": launch, "commit": _commit(), "versions": _versions()})
+            origin = {"commit": _commit(), "script_digest": self.script_digest, "versions": _versions()}
+            self._write_json(CONFIG, {**config, "launch": launch, **origin})
         self.metrics = (self.folder / METRICS).open("ab", buffering=0)
         return self
 
@@ -173,7 +200,10 @@ class Run:
 
     def log(self, global_step: int, metrics: Mapping[str, float]) -> dict[str, Any]:
         row = {"global_step": global_step, **metrics}
-        self.metrics.write(json.dumps(row).encode() + b"\n")
+        line = json.dumps(row).encode() + b"\n"
+        with writing(self.folder / METRICS):
+            while line:  # a disk that is nearly full takes part of it, and refuses the rest
+                line = line[self.metrics.write(line) :]
         return row
 
     def finish(self, summary: Mapping[str, Any]) -> None:
@@ -190,16 +220,16 @@ class Run:
         yield (buffer := io.BytesIO())
         path = self.folder / name
         partial = path.with_name(path.name + ".partial")
-        try:
-            path.parent.mkdir(exist_ok=True)
-            with partial.open("wb") as file:
-                file.write(buffer.getbuffer())
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        except OSError as error:
-            partial.unlink(missing_ok=True)
-            raise UserError(f"cannot write {path}: {error.strerror}. What was saved before is intact") from None
+        with writing(path):
+            try:
+                path.parent.mkdir(exist_ok=True)
+                with partial.open("wb") as file:
+                    file.write(buffer.getbuffer())
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
         if name == CHECKPOINT:
             self.lap("save" if self.laps else "start")  # a run begins with a save
             self.saved_at = time.monotonic()
@@ -215,10 +245,13 @@ class Run:
 
     def zeros_on_disk(self, shape: tuple[int, ...], dtype: type) -> np.ndarray:
         """An array in a scratch file of the folder. The file has no name, so it goes with the process."""
-        need, free = math.prod(shape) * np.dtype(dtype).itemsize / 1e9, shutil.disk_usage(self.folder).free / 1e9
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        need, free = size / 1e9, shutil.disk_usage(self.folder).free / 1e9
         if need > free:
             raise UserError(f"the replay needs {need:.1f} GB of disk in {self.folder}, which has {free:.1f} GB free")
-        with tempfile.TemporaryFile(dir=self.folder) as file:
+        with writing(self.folder), tempfile.TemporaryFile(dir=self.folder) as file:
+            if sys.platform == "linux":  # reserve the space: a mapped file that meets a full disk kills the process
+                os.posix_fallocate(file.fileno(), 0, size)
             return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
 
     def save_arrays(self, name: str, arrays: Mapping[str, Any]) -> None:
@@ -253,11 +286,10 @@ class Run:
 
 def _commit() -> str | None:
     """The checkout's commit, marked if it has changes. None for an installed copy."""
-    root = Path(__file__).parent.parent
-    if not (root / ".git").exists():
+    if not (ROOT / ".git").exists():
         return None
     command = "git describe --always --dirty --abbrev=12 --exclude='*'"
-    return subprocess.run(command, shell=True, cwd=root, capture_output=True, text=True).stdout.strip() or None
+    return subprocess.run(command, shell=True, cwd=ROOT, capture_output=True, text=True).stdout.strip() or None
 
 
 def _versions() -> dict[str, str]:

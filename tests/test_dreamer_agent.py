@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import envs
 from algos import dreamer_pm_scimp as dreamer
+from algos import dreamer_reg
 from envs.reacher import ReacherLoCA
 from envs.reacher_scene import REWARD_RADIUS, TARGETS, fingertip
 
@@ -62,6 +63,17 @@ def test_no_sequence_leaves_its_episode_and_lists_hold_each_usable_step_once(len
     usable = np.repeat(np.array(lengths) >= 4, lengths)[:, None]
     for label in range(3):
         assert list(replay.lists[label]) == np.flatnonzero(usable & (replay.labels == label)).tolist()
+
+
+@given(st.lists(st.integers(1, 8), min_size=1, max_size=6).filter(lambda lengths: max(lengths) >= 4))
+def test_regs_replay_draws_what_one_list_of_every_step_would(lengths):
+    firsts = np.cumsum([0, *lengths])
+    listed = filled_replay(lengths, lambda row: UNFILED if row in firsts else 0, sequence_length=4, opening_length=2)
+    uniform = dreamer_reg.UniformReplay(listed.args, sum(lengths), 2, np.zeros)
+    for row in range(sum(lengths)):
+        uniform.add(0, 0, 0, first=row in firsts)
+    np.testing.assert_equal(uniform.labels, listed.labels)
+    np.testing.assert_equal(*(replay.sample(60, np.random.default_rng(0)) for replay in (uniform, listed)))
 
 
 def test_every_list_gets_an_equal_share_however_short():

@@ -164,8 +164,8 @@ def test_compiled_losses_have_no_graph_break_agree_with_eager_and_draw_fresh_noi
 def test_adam_is_torchs_with_clipping_and_decay_and_leaves_frozen_weights_alone():
     ours = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 2), torch.nn.Conv2d(3, 1, 2)).to(memory_format=torch.channels_last)
     ours[1].bias.requires_grad_(False)
-    theirs, args = copy.deepcopy(ours), dreamer.Args(max_grad_norm=0.5, adam_epsilon=1e-3)
-    adam = dreamer.Adam(args, {ours: 0.1}, weight_decay=0.01)
+    theirs, args = copy.deepcopy(ours), dreamer.Args(max_grad_norm=0.5, adam_epsilon=1e-3, weight_decay=0.01)
+    adam = dreamer.Adam(args, {ours: 0.1})
     reference = torch.optim.AdamW(theirs.parameters(), 0.1, eps=1e-3, weight_decay=0.1)
     for images in torch.randn(10, 4, 2, 3, 3):
         adam.descend(ours(images).square().sum())

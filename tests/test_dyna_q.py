@@ -269,6 +269,16 @@ def test_each_of_two_changes_is_caught_within_20_visits_and_ids_are_kept(setup):
         assert levels(agent) == pytest.approx(expected, abs=0.25)
 
 
+@pytest.mark.parametrize("script", [scimp, simimp], ids=["scimp", "simimp"])
+def test_a_cleared_model_gets_data_even_if_discovery_merges_it_with_another(script):
+    agent, schedule = start(script, settings(script))
+    assert play(agent, schedule, lambda: agent.status.changed is not None) == [2]
+    agent.partition.discover = lambda *_: agent.partition.centres[2].fill_(1e6)
+    rounds = agent.status.rounds
+    play(agent, schedule, lambda: agent.status.rounds > rounds)
+    assert 2 in agent.replay.sample(100, 1, agent.rng)[1]
+
+
 def test_evidence_by_hand():
     evidence = [0, 0]
     assert scimp.weigh_evidence(evidence, np.array([0, 1, 1, 1, 1, 0]), np.array([0, 1, 1, 0, 1, 1], bool), 3) is None

@@ -63,3 +63,17 @@ def test_locality_loss_by_hand():
     loss = lofo.locality_loss(tensor([[0.0]]), tensor([[1.0]]), tensor([[3.0], [-2]]), lofo.Args(beta=10, negatives=2))
     each_draw_of_two = torch.tensor([10 - 9 - 9, 10 - 9 - 4, 10 - 4 - 9, 10 - 4 - 4.0])
     assert loss.item() == pytest.approx(1 + each_draw_of_two.square().mean().item())
+
+
+def test_episode_negatives_are_early_steps_of_the_anchors_own_episode():
+    sizes = dict(num_envs=ENVS, embedding_steps=5, embedding_updates=1, episode_negatives=3)
+    agent = lofo.LoFoAgent(lofo.Args(**lofo.PRESETS["smoke"] | sizes), 2, 23, torch.device("cpu"))
+    for row in range(23):  # the last episode has only two steps
+        agent.replay.add(0, 0, 0, first=row % 10 == 0)
+    embed, asked = agent.embed, []
+    agent.embed = lambda steps: asked.append(steps) or embed(steps)
+    agent.learn_locality()
+    rows, env = np.divmod(asked[1].reshape(64, 3), ENVS)
+    anchor_rows, anchor_env = np.divmod(asked[0][64:128, None], ENVS)
+    assert (env == anchor_env).all() and (rows // 10 == anchor_rows // 10).all()
+    assert set(rows.flat) == {1, 2, 3, 4, 5, 11, 12, 13, 14, 15, 21, 22}

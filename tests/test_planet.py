@@ -81,7 +81,7 @@ def test_a_masked_reward_is_not_learned_from():
     batch = planet.Batch(
         torch.zeros(3, 1, 1, 16, 16), torch.zeros(3, 1, 2), tensor([[9.0], [2], [4]]), tensor([[-1], [0], [0]])
     )
-    assert planet.world_model_loss(model, batch, args)[2]["reward"] == (1 + 9) / 2 / 2
+    assert planet.world_model_loss(model, batch, args)[1]["reward"] == (1 + 9) / 2 / 2
 
 
 @pytest.mark.parametrize("script", [planet_reg, planet_pm_scimp], ids=lambda script: script.__name__)

@@ -1,6 +1,7 @@
 """The local report and the wandb one."""
 
 import csv
+import errno
 import json
 import shutil
 import subprocess
@@ -9,11 +10,12 @@ import sys
 import numpy as np
 import pytest
 from conftest import ROOT, environment, wandb_history
+from matplotlib.figure import Figure
 from scipy import stats
 
 from algos import tmaze_adaptive_prioritization as tmaze
 from envs.errors import UserError
-from envs.run import read_config, read_metrics, read_summary
+from envs.run import read_config, read_metrics, read_summary, script_digest
 from tools import records, report, report_loca, report_tmaze, style, wandb_report
 
 
@@ -114,6 +116,31 @@ def test_replacing_a_report_loses_no_run_and_leaves_no_stale_figure(clone, tmp_p
     report.main([runs], runs)
     assert [run.id for run in records.read_saved(runs)] == ["plain"] and not list(runs.glob("figures/variants*"))
     assert len(records.read(list(runs.glob("replaced-*")))[0]) == 2
+
+
+def test_a_report_that_cannot_be_written_leaves_the_earlier_one_whole(clone, tmp_path, monkeypatch):
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in out.rglob("*")}
+
+    def full_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    report.main([clone("a")], out := tmp_path / "out")
+    before = contents()
+    monkeypatch.setattr(Figure, "savefig", full_disk)
+    for folder in (out, tmp_path / "new"):
+        with pytest.raises(UserError, match=f"cannot write {folder}: No space"):
+            report.main([out, clone(folder.name, 2)], folder)
+    assert contents() == before and not list((tmp_path / "new").iterdir())
+
+
+def test_runs_of_an_earlier_version_of_a_script_stand_apart_unless_edits_are_ignored(clone, tmp_path):
+    clone("now", 1)
+    config = clone("then", 2) / "config.json"
+    config.write_text(config.read_text().replace(script_digest("dreamer_pm_scimp"), "0badc0de"))
+    apart, together = (report_loca.experiments(records.read([tmp_path], ignore)[0]) for ignore in (False, True))
+    assert [style.label(run) for (run,) in apart] == ["PM-ScImp", "PM-ScImp (earlier script 0badc0de)"]
+    assert [len(runs) for runs in together] == [2]
 
 
 def test_linked_runs_are_found_and_those_of_a_lost_script_are_told_apart(clone, tmp_path):

@@ -6,6 +6,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
@@ -14,7 +15,7 @@ from conftest import ROOT, environment
 
 from envs.errors import UserError
 from envs.flags import parse
-from envs.run import read_summary
+from envs.run import Run, read_summary, script_digest
 from tools import grid, run_all
 from tools.launch import run_jobs
 
@@ -111,9 +112,37 @@ def test_ctrl_c_then_a_failure_then_the_rest_and_the_report(tmp_path):
     with pytest.raises(UserError, match="holds runs of --preset smoke"):
         run_all.main(run_all.Args(algo=["dyna_q_reg"], runs=tmp_path), [])
     config = regular / "config.json"
+    config.write_text(config.read_text().replace(script_digest("dyna_q_reg"), "0badc0de"))
+    with pytest.raises(UserError, match=r"dyna_q_reg\.py has changed since"):
+        run_all.main(run_all.Args("smoke", ["dyna_q_reg"], runs=tmp_path, dry_run=True), [])
+    run_all.main(run_all.Args("smoke", ["dyna_q_reg"], runs=tmp_path, dry_run=True, ignore_edits=True), [])
     config.write_text(config.read_text().replace('"q_lr": 0.003', '"q_lr": 0.5'))
     with pytest.raises(UserError, match="was run with another --q-lr"):
         run_all.main(run_all.Args("smoke", ["dyna_q_reg"], runs=tmp_path), [])
+
+
+def test_a_run_that_is_already_going_is_waited_for_and_takes_a_core(tmp_path, monkeypatch):
+    def stray():
+        with Run("now", {"run_dir": tmp_path / "a"}):
+            begun.set()
+            time.sleep(0.5)
+            ended.append(time.time())
+
+    (tmp_path / "now.py").write_text("import time\nprint(time.time())")
+    monkeypatch.setattr(grid, "ALGOS", tmp_path)
+    begun, ended = threading.Event(), []
+    threading.Thread(target=stray).start()
+    begun.wait()
+    assert run_jobs([grid.Job("now", "", "", name, grid.SMOKE) for name in "ab"], tmp_path, ["cpu"], []) == ([], 0)
+    assert [float(log.read_text()) > ended[0] for log in tmp_path.glob("logs/*.log")] == [True, True]
+
+
+def test_a_scripts_whole_name_chooses_it_alone(tmp_path, monkeypatch):
+    for name in ("dyna_q_reg.py", "dyna_q_reg_v2.py"):
+        (tmp_path / name).touch()
+    monkeypatch.setattr(grid, "ALGOS", tmp_path)
+    chosen = ({job.algo for job in run_all.choose(run_all.Args(algo=[name]))} for name in ("dyna_q_reg", "dyna_q_r"))
+    assert list(chosen) == [{"dyna_q_reg"}, {"dyna_q_reg", "dyna_q_reg_v2"}]
 
 
 def test_closing_the_terminal_leaves_no_orphan(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Each LoCA script's own part in a run. What they share through envs/ is in test_runs.py."""
 
+import resource
 import shutil
 import signal
 import subprocess
@@ -20,6 +21,7 @@ from conftest import (
 )
 
 from algos import dreamer_reg, dyna_q_lofo
+from envs.errors import UserError
 from envs.flags import parse
 from envs.run import Run, read_summary
 
@@ -93,6 +95,16 @@ def test_a_replay_that_the_disk_cannot_hold_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
     with pytest.raises(SystemExit, match="GB of disk"):
         smoke_run("planet_reg", "--run-dir", tmp_path, "--replay-on-disk")
+
+
+def test_a_row_that_a_full_disk_cuts_short_stops_the_run(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with Run("any", {"run_dir": tmp_path}) as run, pytest.raises(UserError, match=r"cannot write .*metrics\.jsonl"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5, limits[1]))
+        try:
+            run.log(1, {})
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_random_reachers_paper_replay_is_on_disk_and_not_counted_as_memory():

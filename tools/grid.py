@@ -41,7 +41,7 @@ DOMAINS = [
     Domain("dyna_q", "mountaincar-loca", (5, 5), Cost(1.8, 0.8), Cost(2_200, 1.5)),
     Domain("dyna_q", "minigrid-loca", (3, 3), Cost(1.1, 0.8), Cost(20_000, 3)),
     Domain("dreamer", "reacher-loca", (3, 1), Cost(8, 1.3), Cost(42_000, 16)),
-    Domain("planet", "reacher-loca", (3, 1), Cost(11, 1.3), Cost(15_000, 8), first_seed=2),
+    Domain("planet", "reacher-loca", (3, 1), Cost(11, 1.3), Cost(15_000, 8), first_seed=3),
     Domain("dreamer", "random-reacher-loca", (1, 1), Cost(60, 4), Cost(105_000, 5), first_seed=2),
 ]
 SMOKE = Cost(0.2, 0.7)

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from envs.console import Progress, say
-from envs.run import SUMMARY
+from envs.run import SUMMARY, in_use
 from tools.grid import Job
 
 
@@ -27,14 +27,18 @@ def run_jobs(jobs: list[Job], runs: Path, devices: list[str], launch_flags: list
     failed: list[Job] = []
     (runs / "logs").mkdir(parents=True, exist_ok=True)
 
+    if strays := [job for job in jobs if in_use(runs / job.name)]:  # of a command that was killed, or is still going
+        say(f"{len(strays)} of them are already running: they will be waited for")
+
     def fits(job: Job) -> bool:
         others = sum(other.cost.gigabytes for other, _ in running.values())
-        return not running or others + job.cost.gigabytes <= memory.available / 1e9
+        return job not in strays and (not running or others + job.cost.gigabytes <= memory.available / 1e9)
 
     with Progress(done := 0.0, sum(job.cost.minutes for job in jobs)) as progress:
         try:
             while (waiting or running) and not progress.stop_signal:
-                if free and (job := next(filter(fits, waiting), None)):
+                strays[:] = [job for job in strays if in_use(runs / job.name)]
+                if len(free) > len(strays) and (job := next(filter(fits, waiting), None)):
                     waiting.remove(job)
                     command = job.command(runs, "--device", device := free.pop(0), "--threads", "1", *launch_flags)
                     with log_path(job, runs).open("ab") as log:

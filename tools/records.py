@@ -16,7 +16,17 @@ from scipy import stats
 
 from envs.errors import UserError
 from envs.flags import preset_values
-from envs.run import CONFIG, LAUNCH_FLAGS, METRICS, SUMMARY, read_config, read_metrics, read_summary, reading
+from envs.run import (
+    CONFIG,
+    LAUNCH_FLAGS,
+    METRICS,
+    SUMMARY,
+    read_config,
+    read_metrics,
+    read_summary,
+    reading,
+    script_digest,
+)
 from envs.tmaze import RECORD
 from tools.grid import ALGOS
 
@@ -125,7 +135,13 @@ def rounded(values: Any) -> list:
     return np.where(np.isnan(values), np.array(None), values).tolist()
 
 
-def read_run(folder: Path) -> Record:
+def edited_since(config: dict[str, Any]) -> bool:
+    """Whether the run's script is known to have changed since the run began."""
+    then, now = config.get("script_digest"), script_digest(config["algo"])
+    return bool(then and now) and then != now
+
+
+def read_run(folder: Path, ignore_edits: bool = False) -> Record:
     config, summary = read_config(folder), read_summary(folder)
     if config is None:
         raise UserError(f"{folder / CONFIG} is missing")
@@ -133,9 +149,14 @@ def read_run(folder: Path) -> Record:
         raise UserError(f"{folder} has not finished")
     with reading(folder):
         algo, settings = config["algo"], config["settings"]
-        settings = usual(algo, settings) | settings  # a flag added since has its default, as on a resume
+        if edited_since(config) and not ignore_edits:
+            label = f"{variant(algo, settings)} (earlier script {config['script_digest']})".strip()
+            settings |= {"script_digest": config["script_digest"]}  # so that it is an experiment of its own
+        else:
+            settings = usual(algo, settings) | settings  # a flag added since has its default, as on a resume
+            label = variant(algo, settings)
         summary.pop("timings", None)
-        record = Record(algo, config["id"], config["commit"], settings, variant(algo, settings), summary, {}, folder)
+        record = Record(algo, config["id"], config["commit"], settings, label, summary, {}, folder)
         if record.is_tmaze:
             best = [pair["total_reward"] for pair in summary["grid"]].index(summary["total_reward"])
             with np.load(folder / RECORD) as file:
@@ -176,9 +197,11 @@ def read_saved(report: Path) -> list[Record]:
     """The runs of an earlier report, if the folder is one."""
     if not (report / RECORDS).is_file():
         return []
-    with reading(report / RECORDS):
+    try:
         lines = (report / RECORDS).read_text("utf-8-sig").splitlines()
         return [Record(**json.loads(line), source=report) for line in lines if line.strip()]
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{report / RECORDS} is damaged or not a report's ({error}): restore or move it") from None
 
 
 def tell_apart(records: list[Record]) -> None:
@@ -196,13 +219,13 @@ def tell_apart(records: list[Record]) -> None:
             record.variant = f"{record.variant} {flags}".strip()
 
 
-def read(sources: list[Path]) -> tuple[list[Record], list[str]]:
+def read(sources: list[Path], ignore_edits: bool = False) -> tuple[list[Record], list[str]]:
     """The finished runs under some folders, or in saved reports, and why each of the others is left out."""
     records, saved, left_out = [], list[Record](), []
     for source in dict.fromkeys(Path(os.path.expanduser(source)) for source in sources):
         for folder in (folders := list(walk(source))):
             try:
-                records.append(read_run(folder))
+                records.append(read_run(folder, ignore_edits))
             except (UserError, PermissionError) as error:
                 left_out.append(str(error).removesuffix(": restore it, or use a new --run-dir"))
         saved += [] if folders else read_saved(source)

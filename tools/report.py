@@ -4,76 +4,100 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 import tyro
 
 from envs.console import say
 from envs.errors import UserError, short_errors
+from envs.run import writing
 from tools import records, report_loca, report_tmaze, style
 
 PAGE = "report.md"
+FILES = (records.MAPS, "summary.csv", "variants.csv", PAGE)  # besides the records and the figures
 
 
-def make_room(out: Path, found: list[records.Record]) -> None:
-    """Clear an earlier report away. Its records may be all that is left of some runs, so those are never lost."""
-    earlier = records.read_saved(out)
-    for name in (PAGE, "summary.csv", "variants.csv", records.MAPS):
-        if (out / name).exists() and not earlier:
-            raise UserError(f"{out} holds a {name} that is not a report's: choose another --out")
-    if lost := {run.id for run in earlier} - {run.id for run in found}:
-        kept = Path(tempfile.mkdtemp(prefix="replaced-", dir=out))
-        for path in (*out.glob(records.RECORDS), *out.glob(records.MAPS)):
-            shutil.copy(path, kept)
-        say(f"the report that was in {out} had {len(lost)} other runs: its records are kept in {kept}")
-    for page in out.glob(PAGE):
-        for name in re.findall(r"\]\(figures/(\w+)\.png\)", page.read_text("utf-8")):
-            for suffix in ("png", "pdf"):
-                (out / "figures" / f"{name}.{suffix}").unlink(missing_ok=True)
-    (out / "figures").mkdir(parents=True, exist_ok=True)
+def publish(draft: Path, out: Path) -> None:
+    """Move a whole report into place. Stopped at any point, it leaves a folder that the next report can read."""
+    names = re.findall(r"\]\(figures/(\w+)\.png\)", "".join(page.read_text("utf-8") for page in out.glob(PAGE)))
+    stale = {f"{name}.{suffix}" for name in names for suffix in ("png", "pdf")} - set(os.listdir(draft / "figures"))
+    (out / "figures").mkdir(exist_ok=True)
+    for name in (records.RECORDS, *FILES, *(path.relative_to(draft) for path in draft.glob("figures/*"))):
+        (draft / name).replace(out / name)
+    for name in stale:
+        (out / "figures" / name).unlink(missing_ok=True)
 
 
-def main(folders: list[Path], /, out: Path = Path("report"), pdf: bool = False) -> None:
+def keep_records(out: Path, reason: str) -> None:
+    """They may be all that is left of some runs."""
+    kept = Path(tempfile.mkdtemp(prefix="replaced-", dir=out))
+    for path in (*out.glob(records.RECORDS), *out.glob(records.MAPS)):
+        shutil.copy(path, kept)
+    say(f"the report that was in {out} had {reason}: its records are kept in {kept}")
+
+
+def write_page(draft: Path, sections: Iterable[Any], count: int, left_out: list[str], pdf: bool) -> None:
+    """`sections` are paragraphs, and figures with their captions."""
+    parts = ["# Report", f"Finished runs: {count}."]
+    (draft / "figures").mkdir()
+    for part in sections:
+        if isinstance(part, str):
+            parts.append(part)
+            continue
+        caption, figure = part
+        name = re.sub(r"[^a-z0-9]+", "_", caption.lower())
+        for suffix in ["png", "pdf"][: 1 + pdf]:
+            figure.savefig(draft / "figures" / f"{name}.{suffix}")
+        parts.append(f"![{style.plain(caption)}](figures/{name}.png)")
+    if left_out:
+        parts += ["## Left out", "\n".join(f"- {style.plain(reason)}" for reason in left_out)]
+    (draft / PAGE).write_text("\n\n".join(parts) + "\n", "utf-8")
+
+
+def main(folders: list[Path], /, out: Path = Path("report"), pdf: bool = False, ignore_edits: bool = False) -> None:
     """Draw the figures and tables of both papers from finished runs.
 
     Args:
         folders: run folders, folders that hold them, or earlier reports, such as results/
         out: where the report goes. It replaces a report that is there
         pdf: also save each figure as a PDF
+        ignore_edits: count runs made by an earlier version of a script with those of the present one
     """
-    found, left_out = records.read(folders)
+    found, left_out = records.read(folders, ignore_edits)
     loca, tmaze = [run for run in found if not run.is_tmaze], [run for run in found if run.is_tmaze]
-    shown = []
+    shown, damaged = [], []
     for run in report_loca.mapped(loca):
         try:
             shown += [(run, maps)] if (maps := run.maps()) else []
         except UserError:
+            damaged.append(run.source.resolve())
             left_out.append(f"the maps of {run.source} are damaged")
-    for reason in left_out:
+    for reason in (left_out := list(dict.fromkeys(left_out))):
         say(f"left out: {reason}")
     if not found:
         raise UserError(f"no finished run was found in {', '.join(map(str, folders)) or 'any folder: name one'}")
 
-    make_room(out := Path(os.path.expanduser(out)), found)
-    records.save(found, {run.id: maps for run, maps in shown}, out)
-    parts = ["# Report", f"Finished runs: {len(found)}."]
-    with matplotlib.rc_context(style.RC):
-        for part in [
-            *(report_loca.sections(loca, shown) if loca else []),
-            *(report_tmaze.sections(tmaze) if tmaze else []),
-        ]:
-            if isinstance(part, str):
-                parts.append(part)
-                continue
-            caption, figure = part
-            name = re.sub(r"[^a-z0-9]+", "_", caption.lower())
-            for suffix in ["png", "pdf"][: 1 + pdf]:
-                figure.savefig(out / "figures" / f"{name}.{suffix}")
-            parts.append(f"![{style.plain(caption)}](figures/{name}.png)")
-    if left_out:
-        parts += ["## Left out", "\n".join(f"- {style.plain(reason)}" for reason in left_out)]
-    (out / PAGE).write_text("\n\n".join(parts) + "\n", "utf-8")
+    earlier = records.read_saved(out := Path(os.path.expanduser(out)))
+    for name in FILES:
+        if (out / name).exists() and not earlier:
+            raise UserError(f"{out} holds a {name} that is not a report's: choose another --out")
+    with writing(out), matplotlib.rc_context(style.RC):
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".draft-", dir=out) as folder:
+            records.save(found, {run.id: maps for run, maps in shown}, draft := Path(folder))
+            sections = chain(
+                report_loca.sections(loca, shown) if loca else [], report_tmaze.sections(tmaze) if tmaze else []
+            )
+            write_page(draft, sections, len(found), left_out, pdf)
+            if lost := {run.id for run in earlier} - {run.id for run in found}:
+                keep_records(out, f"{len(lost)} other runs")
+            elif out.resolve() in damaged:
+                keep_records(out, "damaged maps")
+            publish(draft, out)
     say(f"report of {len(found)} runs: {out / PAGE}")
 
 

@@ -79,9 +79,8 @@ def draw_curves(axes: Axes, compared: list[Experiment]) -> None:
         seen[colour] += 1
     top = draw_optima(axes, [run for runs in compared for run in runs])
     _, setup, family, env = place(compared[0][0])
-    axes.set(
-        title=f"{family}, {env}, {setup}", xlabel="environment steps", ylabel="evaluation return", ylim=(0, 1.1 * top)
-    )
+    axes.set(title=f"{family}, {env}, {setup}", xlabel="environment steps", ylabel="evaluation return")
+    axes.set_ylim(-0.02 * top, 1.1 * top)  # a curve at 0 must not hide behind the axis
     axes.locator_params("x", nbins=5)
     axes.legend(
         loc="upper center",

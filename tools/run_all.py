@@ -32,6 +32,7 @@ class Args:
     seeds: list[Natural] = field(default_factory=list)  # of the LoCA runs; by default each experiment has its own
     ablations: bool = True  # include PM-ScImp's ablations, which only `quick` has
     runs: Path | None = None  # where the runs go; by default runs/PRESET. The report goes in its report/
+    ignore_edits: bool = False  # count the runs that are there even if their script has changed since
     dry_run: bool = False  # list the commands that are left, and the time expected
     device: Literal["auto", "cpu", "cuda"] = "auto"  # auto takes the GPUs if there are any
     jobs: Natural = 0  # runs at a time; by default one for each core, or for each GPU
@@ -46,12 +47,17 @@ def choose(args: Args) -> list[grid.Job]:
     setups: list[str] = list(dict.fromkeys(args.setup or grid.SETUPS))
     jobs = list(grid.loca_jobs(args.preset, setups, list(dict.fromkeys(args.seeds)), args.ablations))
     jobs += grid.tmaze_jobs(args.preset)
-    algos = tuple(Path(name).stem.replace("-", "_") for name in args.algo)
-    for flag, wanted, known in [("algo", algos, {job.algo for job in jobs}), ("env", args.env, {j.env for j in jobs})]:
-        for name in wanted:
-            if not any(each == name or (flag == "algo" and each.startswith(name)) for each in known):
-                raise UserError(f"--{flag} {name} is not one of {', '.join(sorted(known))}")
-    jobs = [job for job in jobs if job.algo.startswith(algos or "") and job.env in (args.env or [job.env])]
+    scripts, environments = sorted({job.algo for job in jobs}), sorted({job.env for job in jobs})
+    algos: list[str] = []
+    for name in (Path(name).stem.replace("-", "_") for name in args.algo):
+        if not (named := [name] if name in scripts else [each for each in scripts if each.startswith(name)]):
+            hint = "A script of your own joins by starting its name with dyna_q_, dreamer_ or planet_"
+            raise UserError(f"--algo {name} is not one of {', '.join(scripts)}. {hint}")
+        algos += named
+    for name in args.env:
+        if name not in environments:
+            raise UserError(f"--env {name} is not one of {', '.join(environments)}")
+    jobs = [job for job in jobs if job.algo in (algos or scripts) and job.env in (args.env or environments)]
     if args.setup and not any(name.startswith("tmaze") for name in (*args.env, *algos)):
         jobs = [job for job in jobs if job.env != "tmaze"]
     if not jobs:
@@ -59,14 +65,19 @@ def choose(args: Args) -> list[grid.Job]:
     return jobs
 
 
-def refuse_other_settings(job: grid.Job, folder: Path, preset: str) -> None:
-    """A run of another preset, or from before its script's defaults were edited, must not pass for the job's."""
+def refuse_other_runs(job: grid.Job, folder: Path, args: Args) -> None:
+    """A run of another preset, or from before its script was edited, must not pass for the job's."""
     if config := read_config(folder):
-        if (saved := config["settings"].get("preset", preset)) != preset:
+        if (saved := config["settings"].get("preset", args.preset)) != args.preset:
             raise UserError(f"{folder.parent} holds runs of --preset {saved}: choose another --runs")
         flags = {word for word in records.variant(job.algo, config["settings"]).split() if word.startswith("--")}
         if changed := sorted(flags - set(job.flags.split())):
             raise UserError(f"{folder} was run with another {', '.join(changed)}: delete it, or choose another --runs")
+        if records.edited_since(config) and not args.ignore_edits:
+            raise UserError(
+                f"{job.algo}.py has changed since {folder} was run: delete its runs, choose another --runs, "
+                "or add --ignore-edits if it still computes the same"
+            )
 
 
 def devices(args: Args) -> list[str]:
@@ -91,7 +102,7 @@ def main(args: Args, sbatch_options: list[str]) -> None:
         raise UserError("options after -- are for sbatch: add --slurm")
     runs, jobs = Path(os.path.expanduser(args.runs or f"runs/{args.preset}")), choose(args)
     for job in jobs:
-        refuse_other_settings(job, runs / job.name, args.preset)
+        refuse_other_runs(job, runs / job.name, args)
     left = [job for job in jobs if not finished(job, runs)]
     flags = ["--compile"] * args.compile
     if args.track:
@@ -121,7 +132,7 @@ def main(args: Args, sbatch_options: list[str]) -> None:
     if len(failed) < len(jobs):
         from tools import report  # it imports torch and matplotlib
 
-        report.main([runs], runs / "report")
+        report.main([runs], runs / "report", ignore_edits=args.ignore_edits)
     if failed:
         logs = "".join(f"\n  {log_path(job, runs)}" for job in failed)
         raise UserError(f"{len(failed)} of {len(jobs)} runs failed. Their logs:{logs}")

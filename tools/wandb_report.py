@@ -77,6 +77,7 @@ def main(
     track: bool = False,
     wandb_project_name: str = "adaptive-mbrl",
     wandb_entity: str | None = None,
+    ignore_edits: bool = False,
 ) -> None:
     """Upload finished runs, then save a wandb Report that compares them.
 
@@ -85,8 +86,9 @@ def main(
         track: do it. Without this, only say what would be sent
         wandb_project_name: the wandb project
         wandb_entity: the wandb user or team; by default your own
+        ignore_edits: count runs made by an earlier version of a script with those of the present one
     """
-    found, left_out = records.read(folders)
+    found, left_out = records.read(folders, ignore_edits)
     for reason in left_out:
         say(f"left out: {reason}")
     if not (found := [run for run in found if (run.source / CONFIG).is_file()]):
