@@ -458,7 +458,8 @@ class Adam:
     """torch's Adam in its functional form, since an optimiser object would cut a compiled update into pieces."""
 
     def __init__(self, network: nn.Module, lr: float) -> None:
-        self.weights, self.lr = list(network.parameters()), lr
+        self.lr = lr
+        self.weights: list[Tensor] = list(network.parameters())
         self.state = [
             {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight), "step": weight.new_zeros(())}
             for weight in self.weights
@@ -514,7 +515,7 @@ class Learner(nn.Module):
         losses = self.network(*inputs)
         self.optimiser.descend(torch.stack([*losses.values()]).sum())
         with torch.no_grad():
-            torch._foreach_lerp_(self.averages, [*self.optimiser.weights], self.average_rate)
+            torch._foreach_lerp_(self.averages, self.optimiser.weights, self.average_rate)
         return {name: loss.detach() for name, loss in losses.items()}
 
     def learn(self, batches: Iterator[tuple], *common: Any) -> dict[str, Tensor]:

@@ -473,7 +473,8 @@ class Adam:
     """torch's Adam in its functional form, since an optimiser object would cut a compiled update into pieces."""
 
     def __init__(self, args: Args, network: nn.Module) -> None:
-        self.args, self.weights = args, list(network.parameters())
+        self.args = args
+        self.weights: list[Tensor] = list(network.parameters())
         self.state = [
             {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight), "step": weight.new_zeros(())}
             for weight in self.weights

@@ -26,7 +26,7 @@ def publish(draft: Path, out: Path) -> None:
     names = re.findall(r"\]\(figures/(\w+)\.png\)", "".join(page.read_text("utf-8") for page in out.glob(PAGE)))
     stale = {f"{name}.{suffix}" for name in names for suffix in ("png", "pdf")} - set(os.listdir(draft / "figures"))
     (out / "figures").mkdir(exist_ok=True)
-    for name in (records.RECORDS, *FILES, *(path.relative_to(draft) for path in draft.glob("figures/*"))):
+    for name in (records.RECORDS, *FILES, *(f"figures/{name}" for name in os.listdir(draft / "figures"))):
         (draft / name).replace(out / name)
     for name in stale:
         (out / "figures" / name).unlink(missing_ok=True)
