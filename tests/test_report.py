@@ -143,6 +143,14 @@ def test_runs_of_an_earlier_version_of_a_script_stand_apart_unless_edits_are_ign
     assert [len(runs) for runs in together] == [2]
 
 
+def test_a_run_counts_once_even_if_its_saved_record_lacks_a_newer_flag(clone, tmp_path):
+    (record,), _ = records.read([folder := clone("a")])
+    del record.settings["embedding_rounds"]
+    (saved := tmp_path / "saved").mkdir()
+    records.save([record], {}, saved)
+    assert [(run.id, run.variant) for run in records.read([folder, saved])[0]] == [("a", "")]
+
+
 def test_linked_runs_are_found_and_those_of_a_lost_script_are_told_apart(clone, tmp_path):
     (links := tmp_path / "links").mkdir()
     (links / "config.json").write_text("{}")

@@ -115,7 +115,8 @@ def usual(algo: str, settings: dict[str, Any]) -> dict[str, Any]:
 
 def as_flags(settings: dict[str, Any]) -> str:
     def short(value: Any) -> str:
-        return f"{value:g}" if isinstance(value, float) and float(f"{value:g}") == value else str(value)
+        brief = isinstance(value, float) or (isinstance(value, int) and value >= 1e9)
+        return f"{value:g}" if brief and float(f"{value:g}") == value else str(value)
 
     words = []
     for name, value in settings.items():
@@ -229,7 +230,8 @@ def read(sources: list[Path], ignore_edits: bool = False) -> tuple[list[Record],
             except (UserError, PermissionError) as error:
                 left_out.append(str(error).removesuffix(": restore it, or use a new --run-dir"))
         saved += [] if folders else read_saved(source)
-    unique = []
+    unique, ids = [], {record.id for record in records}
+    saved = [record for record in saved if record.id not in ids]  # its script may have gained a flag since
     for first, *others in group(records + saved, lambda record: (record.experiment, record.settings["seed"])).values():
         unique.append(first)
         left_out += [
