@@ -61,7 +61,7 @@ demo() {
 }
 
 check_cuda() {
-  local bench=("$python" -m tools.bench --device cuda --parts scripts --preset paper --compile "$@")
+  local bench=("$python" -m tools.bench.scripts --device cuda --parts scripts --preset paper --compile "$@")
   case " $* " in *" -h "* | *" --help "*) exec "${bench[@]}" ;; esac
   "$python" -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "error: torch finds no CUDA GPU")'
   "$python" -m pytest "$root/tests/test_cuda.py"
@@ -70,11 +70,12 @@ check_cuda() {
 
 case ${1:-} in
   demo) set_up; demo "${@:2}" ;;
-  test) set_up; cd "$root"; exec "$python" -m pytest -n 2 "${@:2}" ;;
+  test) set_up; cd "$root"; exec "$python" -m pytest -n 2 --dist worksteal "${@:2}" ;;
   cuda) set_up; check_cuda "${@:2}" ;;
-  report | bench) set_up; exec "$python" -m "tools.$1" "${@:2}" ;;
-  wandb) set_up; exec "$python" -m tools.wandb_report "${@:2}" ;;
-  -h | --help) usage; set_up; exec "$python" -m tools.run_all --help ;;
-  "" | -*) set_up; exec "$python" -m tools.run_all "$@" ;;
+  report) set_up; exec "$python" -m tools.report.build "${@:2}" ;;
+  bench) set_up; exec "$python" -m tools.bench.scripts "${@:2}" ;;
+  wandb) set_up; exec "$python" -m tools.report.wandb_report "${@:2}" ;;
+  -h | --help) usage; set_up; exec "$python" -m tools.launch.run_all --help ;;
+  "" | -*) set_up; exec "$python" -m tools.launch.run_all "$@" ;;
   *) usage >&2 && exit 2 ;;
 esac

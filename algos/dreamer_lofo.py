@@ -4,92 +4,60 @@ DreamerV2 (Hafner et al., 2021) learns a recurrent world model from replayed seq
 that model's imagination.
 
 LoFo (Rahimi-Kalahroudi et al., "Replay Buffer with Local Forgetting for Adapting to Local Environment Changes in Deep
-Model-Based Reinforcement Learning") learns which states are close, and lets a new step push out only the oldest one
-near it. Stale rewards go, and places that are no longer visited are kept.
+Model-Based Reinforcement Learning") learns which states are close, and lets a new transition push out only the oldest
+one near it. Stale rewards go, and places that are no longer visited are kept.
 
     python algos/dreamer_lofo.py --env reacher-loca
 
-docs/dreamer.md lists the departures from the paper.
+docs/dreamer.md lists the departures from the paper, and what `quick` adds.
 """
 
 import copy
 import math
-import os
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import scipy
 import torch
 import torch.nn.functional as F
-from PIL import Image
+from numpy.random import Generator
+from scipy.spatial import KDTree
+from scipy.spatial.distance import cdist
 from torch import Tensor, nn
-from torch.optim.adam import adam
+from torch.distributions import Normal
+from torch.utils._pytree import tree_map
 
-import envs
-from envs.console import Progress, log_evaluation, report, require_memory, say
-from envs.errors import short_errors
-from envs.flags import Count, Few, Fraction, Natural, NonNegative, Parallel, Positive, Size, parse
-from envs.maps import picture
-from envs.run import CHECKPOINT, wandb_group
+from envs import Policy
+from envs.errors import UserError, require_finite
+from envs.experiment.flags import Count, Few, Fraction, Natural, NonNegative, Positive, ReacherArgs, Size
+from envs.experiment.loca import Context, Experiment, Losses, Transitions
 
 
-@dataclass
-class Args:
-    """Dreamer with local forgetting. Put --preset before --help to see that preset's values."""
-
-    env: Literal["reacher-loca", "random-reacher-loca"] = "reacher-loca"  # the environment
-    setup: Literal["loca", "loca1", "loca2"] = "loca"  # loca1 adds reward noise, loca2 also a slippery zone
-    preset: Literal["quick", "paper", "smoke"] = "quick"  # any other flag beats the preset
-    seed: Natural = 1  # seed of the agent, the environment and evaluation
-    phase1_steps: Count = 832_000  # steps before the reward changes, summed over environments, before action repeat
-    phase2_steps: Natural = 192_000  # steps after it; 0 for a run with no change
-    run_dir: Path | None = None  # by default a new folder in runs/; a run already there is resumed or reported
-    evaluate: bool = False  # score the checkpoint in --run-dir instead of training
-    device: str = "auto"  # auto, cpu, cuda or cuda:N
-    threads: Few = 1  # CPU threads, 0 for all; small networks gain little from a second
-    compile: bool = False  # use torch.compile, with CUDA graphs on a GPU
-    matmul_precision: Literal["highest", "high", "medium"] = "highest"  # torch's setting; lower is often faster
-    track: bool = False  # log to wandb; set WANDB_MODE=offline to do so without an account
-    wandb_project_name: str = "adaptive-mbrl"  # the wandb project
-    wandb_entity: str | None = None  # the wandb user or team
-    capture_video: bool = False  # save an evaluation episode from the end of each phase
-    checkpoint_seconds: NonNegative = 60.0  # time between checkpoints
-    replay_on_disk: bool = False  # keep the replay's frames in a scratch file in the run's folder, not in memory
-    eval_every: Count = 8_000  # steps between evaluations
-    eval_episodes: Parallel = 32  # episodes in each of those evaluations
-    final_episodes: Parallel = 200  # episodes in the evaluation that gives a phase its score
-
-    # Acting
-    renderer: Literal["builtin", "mujoco"] = "builtin"  # mujoco needs OpenGL
-    num_envs: Parallel = 16  # parallel environments
-    action_repeat: Count = 4  # environment steps per action
-    random_steps: Count = 768_000  # steps of the random policy at the start
+@dataclass(kw_only=True)
+class Args(ReacherArgs):
+    random_steps: Count = 768_000  # steps of the random policy at the start (m)
     hold_probability: Fraction = 0.6  # chance that the random policy keeps its last action
-    action_noise: NonNegative = 0.3  # standard deviation of the noise added to the actor's training actions
+    pretrain_updates: Natural = 6500  # updates of the world model straight after the random steps
+    train_every: Count = 64  # steps per update from then on
+    action_noise: NonNegative = 0.3  # standard deviation of the noise added to training actions
 
     # Local forgetting
     local_radius: Positive = 0.1  # frames whose embeddings are closer than this are neighbours (D_local)
-    local_capacity: Count = 30  # a step with this many stored neighbours pushes out the oldest (N_local)
-    embedding_cnn_depth: Few = 0  # channels of the embedding's (E) first convolution; 0 for none
+    local_capacity: Count = 30  # a transition with this many neighbours pushes out the oldest (N_local)
+    embedding_steps: Count = 24  # the embedding (E) learns from so many actions at the start of each episode
+    episode_negatives: Few = 0  # frames of a state's own episode that a second contrastive loss keeps it away from
+    embedding_cnn_depth: Few = 0  # channels of the embedding's first convolution; 0 for none
     embedding_width: Size = 64  # units in the first of its two dense layers
     embedding_size: Size = 8  # size of an embedding
-    embedding_steps: Count = 24  # it learns from so many actions at the start of each episode
     embedding_updates: Size = 1500  # updates of the embedding
-    embedding_batch_size: Size = 64  # steps in each of those updates
+    embedding_batch_size: Size = 64  # transitions in each of those updates
     embedding_lr: Positive = 2e-3  # learning rate of the embedding
     negatives: Count = 1  # unlike states that the contrastive loss sums over
-    episode_negatives: Few = 0  # frames of a state's own episode that a second such loss keeps it away from
     beta: Positive = 1.0  # what their squared distances should add up to (β)
 
     # World model
-    frame_size: Literal[16, 32, 64] = 32  # frames are averaged down to this side
-    channels: Literal[1, 3] = 1  # 1 turns them grey
     subtract_mean_frame: bool = True  # centre frames on the mean of the random steps, rather than on grey
     pixel_scale: Positive = 64.0  # what centred pixels are divided by
     cnn_depth: Few = 0  # channels of the encoder's first convolution; 0 for none
@@ -98,66 +66,61 @@ class Args:
     recurrent_size: Size = 96  # size of the deterministic state (h) and of the layers round it
     latents: Size = 12  # categorical variables in the stochastic state (z)
     classes: Size = 16  # classes of each variable
+    head_layers: Few = 2  # hidden layers of the reward head
+    head_width: Size = 96  # units in each of those layers
     layers: Few = 2  # hidden layers of the actor and the critic
     width: Size = 96  # units in each of those layers
-    head_layers: Few = 2  # hidden layers of the reward head; as large as PM-ScImp's gate
-    head_width: Size = 96  # units in each of those layers
     layer_norm: bool = True  # dense layers use LayerNorm and SiLU, not ELU
+
+    # Model learning
+    batch_size: Size = 26  # sequences in a batch
+    sequence_length: Count = 10  # frames in a sequence
+    opening_share: Fraction = 0.5  # share of the sequences taken from early in an episode, where states vary most
+    blind_share: Fraction = 0.0  # share whose later frames the model must predict without seeing them
     pixel_weight: NonNegative = 8.0  # weight of the frames' negative log-likelihood
     reward_weight: NonNegative = 10.0  # weight of the rewards'
-    kl_balance: Fraction = 0.8  # the prior's share of the KL gradient (α)
-    free_nats: NonNegative = 1.0  # KL that costs nothing
+    model_lr: Positive = 1.5e-3  # learning rate of the world model
 
     # Actor and critic
-    imagination_starts: Count = 256  # states of a batch to imagine from, at most
     horizon: Size = 6  # imagined steps (H)
     discount: Fraction = 0.95  # discount per action (γ)
-    return_lambda: Fraction = 0.95  # λ of the imagined returns
     reward_scale: Positive = 0.05  # factor on imagined rewards
     actor_gradient: Literal["dynamics", "reinforce"] = "reinforce"  # which of DreamerV2's two estimators
     entropy_weight: NonNegative = 2e-2  # weight of the actor's entropy bonus (η)
     target_every: Count = 20  # updates between copies of the critic to its target
-
-    # Optimisation
-    batch_size: Size = 26  # sequences in a batch
-    sequence_length: Count = 10  # frames in a sequence
-    opening_share: Fraction = 0.5  # share taken from the opening of an episode, where states vary most
-    opening_length: Count = 25  # frames that count as the opening
-    blind_share: Fraction = 0.0  # share of the sequences whose later frames the model must predict without seeing them
-    pretrain_updates: Natural = 6500  # updates straight after the first random steps
-    model_only_updates: Natural = 6500  # how many of the first updates leave out the actor and the critic
-    train_every: Count = 64  # steps per update from then on
-    model_lr: Positive = 1.5e-3  # learning rate of the world model
     actor_lr: Positive = 1e-3  # learning rate of the actor
     critic_lr: Positive = 1e-3  # learning rate of the critic
-    adam_epsilon: Positive = 1e-5  # Adam's ε
-    weight_decay: Fraction = 1e-6  # share of each weight removed per update
-    max_grad_norm: Positive = 100.0  # gradients are clipped to this norm
+
+    def check(self) -> None:
+        super().check()
+        if not 2 <= self.sequence_length <= min(1000, self.random_steps // self.num_envs) // self.action_repeat:
+            raise UserError("--sequence-length must be 2 or more, and fit in an episode and in --random-steps")
+
+    def activations(self) -> float:
+        frame = 4 * self.channels * self.frame_size**2 + 5000 * self.cnn_depth
+        state = 8 * (self.latents * self.classes + 2 * self.recurrent_size + self.width * self.layers)
+        return self.batch_size * self.sequence_length * (frame + (1 + self.horizon) * state)
 
 
-# fmt: off
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick": {},
+    "quick": dict(phase1_steps=832_000, phase2_steps=192_000, final_episodes=200),
     "quick random-reacher-loca": dict(
-        phase1_steps=2_880_000, phase2_steps=768_000, eval_every=64_000, eval_episodes=64,
-        num_envs=64, random_steps=2_560_000,
-        channels=3, coder_width=256, recurrent_size=128, latents=16, pixel_weight=6.0, reward_weight=30.0,
-        batch_size=22, sequence_length=12, blind_share=0.25, pretrain_updates=40_000, train_every=128, model_lr=1e-3,
-        width=192, model_only_updates=40_000,
+        phase1_steps=2_880_000, phase2_steps=768_000, eval_every=64_000, eval_episodes=64, num_envs=64,
+        random_steps=2_560_000, pretrain_updates=40_000, train_every=128, channels=3,
+        coder_width=256, recurrent_size=128, latents=16, width=192, pixel_weight=6.0, reward_weight=30.0,
+        batch_size=22, sequence_length=12, blind_share=0.25, model_lr=1e-3,
         head_width=192,
         embedding_width=128, embedding_updates=5000, episode_negatives=1, local_radius=0.07, local_capacity=2,
     ),
     "paper": dict(  # Table 10, and the LoCA authors' DreamerV2
         phase1_steps=1_000_000, phase2_steps=1_000_000, eval_every=10_000, eval_episodes=8, final_episodes=100,
-        threads=0, renderer="mujoco", num_envs=1, action_repeat=2, random_steps=25_000,
-        hold_probability=0.0, action_noise=0.0,
-        frame_size=64, channels=3, subtract_mean_frame=False, pixel_scale=255.0, cnn_depth=48, coder_layers=0,
-        recurrent_size=200, latents=32, classes=32, layers=4, width=400, head_layers=4, head_width=400,
-        layer_norm=False, pixel_weight=1.0, reward_weight=1.0,
-        imagination_starts=800, horizon=15, discount=0.99, reward_scale=1.0, actor_gradient="dynamics",
-        entropy_weight=1e-4, target_every=100,
-        batch_size=16, sequence_length=50, opening_share=0.0, pretrain_updates=100, model_only_updates=0,
-        train_every=10, model_lr=3e-4, actor_lr=8e-5, critic_lr=8e-5,
+        threads=0, renderer="mujoco", num_envs=1, action_repeat=2, frame_size=64, channels=3,
+        random_steps=25_000, hold_probability=0.0, pretrain_updates=100, train_every=10, action_noise=0.0,
+        subtract_mean_frame=False, pixel_scale=255.0, cnn_depth=48, coder_layers=0, recurrent_size=200,
+        latents=32, classes=32, head_layers=4, head_width=400, layers=4, width=400, layer_norm=False,
+        batch_size=16, sequence_length=50, opening_share=0.0, pixel_weight=1.0, reward_weight=1.0, model_lr=3e-4,
+        horizon=15, discount=0.99, reward_scale=1.0, actor_gradient="dynamics", entropy_weight=1e-4,
+        target_every=100, actor_lr=8e-5, critic_lr=8e-5,
         embedding_cnn_depth=32, embedding_width=512, embedding_size=32, embedding_lr=1e-4,  # Table 11
         embedding_updates=1950, embedding_batch_size=32, negatives=128, beta=50.0,
         local_radius=0.05, local_capacity=10, embedding_steps=1000,
@@ -165,30 +128,142 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper random-reacher-loca": dict(phase1_steps=1_500_000, phase2_steps=3_500_000, replay_on_disk=True),  # Table 12
     "smoke": dict(
         phase1_steps=32_000, phase2_steps=8_000, eval_every=4_000, eval_episodes=2, final_episodes=4,
-        action_repeat=10, random_steps=28_000, hold_probability=0.6,
-        frame_size=16, coder_width=32, recurrent_size=16, latents=4, classes=4, width=16, head_width=8,
-        imagination_starts=16, horizon=3, batch_size=6, sequence_length=4,
-        pretrain_updates=10, model_only_updates=5, train_every=320,
+        action_repeat=10, frame_size=16, random_steps=28_000, pretrain_updates=10, train_every=320, coder_width=32,
+        recurrent_size=16, latents=4, classes=4, head_width=8, width=16, batch_size=6, sequence_length=4, horizon=3,
         embedding_updates=100, embedding_lr=3e-3,
     ),
     "smoke random-reacher-loca": dict(channels=3),
-}
-# fmt: on
+}  # fmt: skip
+
+OPENING_LENGTH = 25  # frames that count as early in an episode
+KL_BALANCE = 0.8  # the prior's share of the KL's gradient (α)
+FREE_NATS = 1.0  # KL that costs nothing
+RETURN_LAMBDA = 0.95  # λ of the imagined returns
+ADAM_EPSILON, WEIGHT_DECAY, MAX_GRAD_NORM = 1e-5, 1e-6, 100.0  # DreamerV2's
 
 
-def check(args: Args) -> None:
-    """Refuse flags that make sense alone but not together."""
-    if args.phase1_steps <= args.random_steps:
-        raise envs.UserError(f"--phase1-steps must exceed --random-steps ({args.random_steps}), or nothing is learned")
-    if (args.cnn_depth or args.embedding_cnn_depth) and args.frame_size != 64:
-        raise envs.UserError("--cnn-depth and --embedding-cnn-depth need --frame-size 64")
-    if not 2 <= args.sequence_length <= min(1000, args.random_steps // args.num_envs) // args.action_repeat:
-        raise envs.UserError("--sequence-length must be 2 or more, and fit in an episode and in --random-steps")
-    if args.model_only_updates > args.pretrain_updates:
-        raise envs.UserError(f"--model-only-updates must be at most --pretrain-updates ({args.pretrain_updates})")
+# ---------- Local forgetting
 
 
-# ---------------------------------------------------------------------------------------------------------- Networks
+def locality_loss(states: Tensor, next_states: Tensor, others: Tensor, args: Args) -> Tensor:
+    """Pulls consecutive states' embeddings together, and pushes `others`, [(state,) other, embedding], away.
+
+    It is LoFo's contrastive loss, in expectation over which of the others are drawn as a state's negatives.
+    """
+    variance, far = torch.var_mean((states[:, None] - others).square().sum(-1), 1, correction=0)
+    near = (states - next_states).square().sum(-1)
+    return (near + (args.beta - args.negatives * far).square() + args.negatives * variance).mean()
+
+
+def fit(network: nn.Module, lr: float, batches: np.ndarray, loss: Callable[[np.ndarray], Tensor]) -> None:
+    """One Adam step for each batch of indices, at a rate that falls to zero."""
+    optimiser = torch.optim.Adam(network.parameters(), lr, fused=True)
+    decay = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, len(batches))
+    for batch in batches:
+        optimiser.zero_grad()
+        require_finite(loss(batch)).backward()
+        optimiser.step()
+        decay.step()
+
+
+class LocalBuffer:
+    """The transitions that are remembered. A new one with enough neighbours here pushes out the oldest of them."""
+
+    def __init__(self, args: Args) -> None:
+        self.args = args
+        self.indices = np.zeros(0, int)  # into the replay, oldest first
+        self.points = np.zeros((0, args.embedding_size), np.float32)  # their embeddings
+        self.kept = np.zeros(0, bool)
+        self.in_tree = 0  # so many of the oldest are searched in a k-d tree, and the rest one by one
+        self._tree: KDTree | None = None
+
+    def remembered(self) -> np.ndarray:
+        return self.indices[self.kept]
+
+    def add(self, indices: np.ndarray, points: np.ndarray) -> None:
+        if len(self.kept) - self.in_tree > 8 * math.sqrt(self.in_tree):  # this balances searching against rebuilding
+            self.indices, self.points, self.kept = self.indices[self.kept], self.points[self.kept], self.kept[self.kept]
+            self.in_tree, self._tree = len(self.kept), None
+        self._tree = self._tree or KDTree(self.points[: self.in_tree], balanced_tree=False, compact_nodes=False)
+        first, radius = len(self.kept), self.args.local_radius
+        self.indices, self.points = np.append(self.indices, indices), np.vstack([self.points, points])
+        self.kept = np.append(self.kept, np.ones(len(indices), bool))
+
+        neighbours = self._tree.query_ball_point(points, radius, return_sorted=True)
+        near = cdist(points, self.points[self.in_tree :], "sqeuclidean") <= radius**2  # [new, not in the tree]
+        for new, old in np.argwhere(np.tril(near, first - self.in_tree - 1)).tolist():  # earlier ones only
+            neighbours[new].append(self.in_tree + old)
+        kept = self.kept.data  # a memoryview is much faster to index one item at a time
+        for candidates in neighbours:
+            stored = [row for row in candidates if kept[row]]
+            if len(stored) >= self.args.local_capacity:
+                kept[stored[0]] = False
+
+
+# ---------- Replay
+
+
+class Batch(NamedTuple):
+    frames: Tensor  # [time, batch, channel, side, side]
+    actions: Tensor  # [time, batch, action]
+    rewards: Tensor  # [time, batch]
+    counted: Tensor  # [time, batch]: whether the reward is learned from
+
+
+class Replay:
+    """Frames, each stored once, with the action that *led to* it and the reward earned *on reaching* it.
+
+    An episode's first frame has neither. Environments take turns, so frame i is followed by frame i + num_envs.
+    A frame's memory is used again once no remembered transition's sequence needs it.
+    """
+
+    def __init__(self, args: Args, context: Context) -> None:
+        self.args, self.size, shape = args, 0, (context.capacity,)
+        self.frames = context.zeros(shape + context.observation_shape, np.uint8)
+        self.actions = context.zeros((*shape, context.action_size), np.float32)
+        self.rewards = context.zeros(shape, np.float32)
+        self.times = context.zeros(shape, np.int32)  # actions since the episode's start
+        self.slots = context.zeros(shape, np.int32)  # where in `frames` each is
+        self.free = np.arange(context.capacity, dtype=np.int32)  # slots, lowest first: untouched memory costs nothing
+
+    def latest(self) -> np.ndarray:
+        return np.arange(self.size - self.args.num_envs, self.size)
+
+    def add(self, new: Transitions) -> None:
+        times = np.where(new.episode_start, 0, self.times[self.latest()] + 1)
+        self.size += len(times)
+        latest = self.latest()
+        self.slots[latest], self.free = np.split(self.free, [len(latest)])
+        self.frames[self.slots[latest]] = new.next_observations
+        self.actions[latest], self.rewards[latest], self.times[latest] = new.actions, new.rewards, times
+
+    def sequences(self, indices: np.ndarray, following: Any) -> np.ndarray:
+        """Indices, [time, batch], of sequences in which so many frames follow each of these, if its episode allows."""
+        stride, span = self.args.num_envs, self.args.sequence_length - 1
+        ends = indices + stride * np.maximum(following, span - self.times[indices])
+        ends = np.minimum(ends, self.latest()[indices % stride])
+        while (crossing := self.times[ends] < span).any():  # step back to the end of the episode before
+            ends -= stride * crossing * (self.times[ends] + 1)
+        return ends + stride * np.arange(-span, 1)[:, None]
+
+    def starting_at(self, indices: np.ndarray) -> np.ndarray:
+        """Their sequences. Acting starts from an episode's first frame, so those of the earliest transitions do too."""
+        span = self.args.sequence_length - 1
+        return self.sequences(indices, span * (self.times[indices] > span))
+
+    def release_all_but(self, remembered: np.ndarray) -> None:
+        recent = np.arange(self.size - self.args.sequence_length * self.args.num_envs, self.size)
+        needed = np.append(recent, self.starting_at(np.append(remembered, recent)))
+        self.free = np.delete(np.arange(len(self.frames), dtype=np.int32), self.slots[needed])
+
+    def sample(self, remembered: np.ndarray, rng: Generator) -> np.ndarray:
+        """Sequences from remembered transitions, drawn uniformly but for the share from early in episodes."""
+        early = remembered[self.times[remembered] < OPENING_LENGTH]
+        early = rng.choice(early, round(self.args.opening_share * self.args.batch_size) if len(early) else 0)
+        return self.starting_at(np.append(early, rng.choice(remembered, self.args.batch_size - len(early))))
+
+
+# ---------- Networks
 
 
 def mlp(inputs: int, widths: list[int], layer_norm: bool, outputs: int = 0) -> nn.Sequential:
@@ -199,8 +274,10 @@ def mlp(inputs: int, widths: list[int], layer_norm: bool, outputs: int = 0) -> n
     return layers.append(nn.Linear([inputs, *widths][-1], outputs)) if outputs else layers
 
 
-def frame_encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -> tuple[nn.Sequential, int]:
+def encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -> tuple[nn.Sequential, int]:
     """Four convolutions, unless `depth` is 0, then an MLP. Also returns the size of its output."""
+    if depth and args.frame_size != 64:
+        raise UserError("convolutions need --frame-size 64")
     layers = nn.Sequential()
     for before, after in pairwise([args.channels, depth, 2 * depth, 4 * depth, 8 * depth] if depth else []):
         layers.extend([nn.Conv2d(before, after, 4, 2), nn.ELU()])  # 64 → 31 → 14 → 6 → 2 pixels
@@ -209,862 +286,332 @@ def frame_encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -
     return layers, outputs or [flat, *widths][-1]
 
 
-class Spread(nn.ConvTranspose2d):
-    """A transposed convolution of a 1×1 image is a matrix product, and is much faster as one."""
-
-    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        kernels: Any = self.weight.permute(0, 2, 3, 1)  # [input, row, column, channel]
-        return ((input.flatten(1) @ kernels.flatten(1)).unflatten(1, kernels.shape[1:]) + self.bias).permute(0, 3, 1, 2)
-
-
-def frame_decoder(args: Args, inputs: int) -> nn.Sequential:
+def decoder(args: Args, inputs: int) -> nn.Sequential:
     depth, widths = args.cnn_depth, [args.coder_width] * args.coder_layers
     shape = (32 * depth, 1, 1) if depth else (args.channels, args.frame_size, args.frame_size)
     layers = nn.Sequential(mlp(inputs, widths, args.layer_norm, math.prod(shape)), nn.Unflatten(1, shape))
     if depth:  # 1 → 5 → 13 → 30 → 64 pixels
-        layers.extend([Spread(32 * depth, 4 * depth, 5, 2), nn.ELU()])
-        layers.extend([nn.ConvTranspose2d(4 * depth, 2 * depth, 5, 2), nn.ELU()])
-        layers.extend([nn.ConvTranspose2d(2 * depth, depth, 6, 2), nn.ELU()])
+        for before, after, kernel in [(32, 4, 5), (4, 2, 5), (2, 1, 6)]:
+            layers.extend([nn.ConvTranspose2d(before * depth, after * depth, kernel, 2), nn.ELU()])
         layers.append(nn.ConvTranspose2d(depth, args.channels, 6, 2))
     return layers
 
 
-def upload(values: Any, device: torch.device) -> Tensor:
-    return torch.as_tensor(values).to(device, non_blocking=True)
-
-
-class Pixels(nn.Module):
-    """Turns the environment's frames into the replay's bytes, and those into the networks' input."""
-
-    centre: Tensor
-
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        self.size, self.scale = args.frame_size, args.pixel_scale
-        self.register_buffer("centre", torch.full((args.channels, self.size, self.size), 127.5))
-
-    def shrink(self, frames: np.ndarray) -> np.ndarray:
-        """[env, 64, 64, 3] → [env, channel, size, size]"""
-        side, mode = frames.shape[1], "L" if len(self.centre) == 1 else "RGB"
-        column = np.asarray(Image.fromarray(frames.reshape(-1, side, 3)).convert(mode).reduce(side // self.size))
-        return column.reshape(len(frames), self.size, self.size, -1).transpose(0, 3, 1, 2).copy()
-
-    def forward(self, frames: np.ndarray | Tensor) -> Tensor:
-        return upload(frames, self.centre.device).float().sub_(self.centre).div_(self.scale)
-
-
 class RSSM(nn.Module):
-    """The recurrent state-space model. A state is the GRU's memory h followed by the latents z."""
+    """The recurrent state-space model. A state is the GRU's memory h followed by the categorical latents z."""
 
-    def __init__(self, args: Args, action_size: int, embedded_size: int) -> None:
+    def __init__(self, args: Args, action_size: int, encoded_size: int) -> None:
         super().__init__()
         hidden, stochastic = args.recurrent_size, args.latents * args.classes
         self.sizes, self.classes = [hidden, stochastic], args.classes
         self.inputs = mlp(stochastic + action_size, [hidden], args.layer_norm)
         self.gates = nn.Sequential(nn.Linear(2 * hidden, 3 * hidden), nn.LayerNorm(3 * hidden))
         self.prior = mlp(hidden, [hidden], args.layer_norm, stochastic)
-        self.posterior = mlp(hidden + embedded_size, [hidden], args.layer_norm, stochastic)
+        self.posterior = mlp(hidden + encoded_size, [hidden], args.layer_norm, stochastic)
 
-    def remember(self, state: Tensor, action: Tensor) -> Tensor:
+    def recur(self, states: Tensor, actions: Tensor) -> Tensor:
         """The next h: a GRU with layer normalisation, biased towards keeping its memory."""
-        memory, latent = state.split(self.sizes, -1)
-        inputs = self.inputs(torch.cat([latent, action], -1))
+        memory, latents = states.split(self.sizes, -1)
+        inputs = self.inputs(torch.cat([latents, actions], -1))
         reset, candidate, update = self.gates(torch.cat([inputs, memory], -1)).chunk(3, -1)
         return memory.lerp(torch.tanh(reset.sigmoid() * candidate), (update - 1).sigmoid())
 
-    def sample(self, output: Tensor) -> Tensor:
-        """One-hot samples whose gradient is that of their probabilities (straight-through)."""
-        probabilities = output.unflatten(-1, (-1, self.classes)).softmax(-1)
+    def sample(self, logits: Tensor) -> Tensor:
+        """Straight-through one-hot samples, several times faster than torch.distributions' own."""
+        probabilities = logits.unflatten(-1, (-1, self.classes)).softmax(-1)
         fixed = probabilities.detach()
-        passed = fixed.cumsum(-1)[..., :-1] < torch.rand_like(fixed[..., :1])  # the inverse of the distribution
-        one_hot = torch.zeros_like(fixed).scatter_(-1, passed.sum(-1, keepdim=True), 1.0)
-        return (probabilities + (one_hot - fixed)).flatten(-2)
+        drawn = (fixed.cumsum(-1)[..., :-1] < torch.rand_like(fixed[..., :1])).sum(-1, keepdim=True)
+        return (probabilities + (torch.zeros_like(fixed).scatter_(-1, drawn, 1.0) - fixed)).flatten(-2)
 
-    def observe(
-        self, state: Tensor, action: Tensor, embedded: Tensor, blind: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The next state given the frame that followed the action, and the posterior network's output."""
-        memory = self.remember(state, action)
-        output = self.posterior(torch.cat([memory, embedded], -1))
+    def observe(self, states: Tensor, actions: Tensor, encoded: Tensor, blind: Any = None) -> tuple[Tensor, Tensor]:
+        """The next states given the frames that followed, and the posterior's logits, or where `blind` the prior's."""
+        memory = self.recur(states, actions)
+        logits = self.posterior(torch.cat([memory, encoded], -1))
         if blind is not None:
-            output = self.prior(memory).where(blind, output)
-        return torch.cat([memory, self.sample(output)], -1), output
+            logits = self.prior(memory).where(blind, logits)
+        return torch.cat([memory, self.sample(logits)], -1), logits
 
-    def imagine(self, state: Tensor, action: Tensor) -> Tensor:
-        """The next state without a frame."""
-        memory = self.remember(state, action)
+    def imagine(self, states: Tensor, actions: Tensor) -> Tensor:
+        memory = self.recur(states, actions)
         return torch.cat([memory, self.sample(self.prior(memory))], -1)
 
 
 class WorldModel(nn.Module):
     def __init__(self, args: Args, action_size: int) -> None:
         super().__init__()
-        self.encoder, embedded_size = frame_encoder(args, args.cnn_depth, [args.coder_width] * args.coder_layers)
-        self.rssm = RSSM(args, action_size, embedded_size)
+        self.encoder, encoded_size = encoder(args, args.cnn_depth, [args.coder_width] * args.coder_layers)
+        self.rssm = RSSM(args, action_size, encoded_size)
         self.state_size = size = sum(self.rssm.sizes)
-        self.decoder = frame_decoder(args, size)
+        self.decoder = decoder(args, size)
         self.reward_head = mlp(size, [args.head_width] * args.head_layers, args.layer_norm, 1)
 
     def observe(self, frames: Tensor, actions: Tensor, blind: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Filter sequences from an empty state. Returns the states and the posterior's outputs, [time, batch, ...].
-
-        Where `blind`, [time, batch, 1], is true, the prior stands in for the posterior.
-        """
-        embedded = self.encoder(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
-        state, states, outputs = embedded.new_zeros(frames.shape[1], self.state_size), [], []
-        for time, (action, seen) in enumerate(zip(actions, embedded, strict=True)):
-            state, posterior = self.rssm.observe(state, action, seen, None if blind is None else blind[time])
-            states.append(state)
-            outputs.append(posterior)
-        return torch.stack(states), torch.stack(outputs)
+        """Filter sequences from an empty state. Returns the states and the posterior's outputs, [time, batch, ...]."""
+        encoded = self.encoder(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
+        steps = [(encoded.new_zeros(frames.shape[1], self.state_size), encoded)]
+        for inputs in zip(actions, encoded, [None] * len(frames) if blind is None else blind, strict=True):
+            steps.append(self.rssm.observe(steps[-1][0], *inputs))
+        states, posteriors = zip(*steps[1:], strict=True)
+        return torch.stack(states), torch.stack(posteriors)
 
     def reward(self, states: Tensor) -> Tensor:
         return self.reward_head(states)[..., 0]
 
 
 class TruncatedNormal:
-    """A normal distribution cut to the action range [-1, 1], made from the actor's output."""
+    """A normal distribution cut to the action range [-1, 1], made from the actor's outputs. torch has none."""
 
-    def __init__(self, output: Tensor) -> None:
-        mean, std = output.chunk(2, -1)
-        self.mode, self.std = mean.tanh(), 2 * (std / 2).sigmoid() + 0.1
-        self.low, self.high = (-1 - self.mode) / self.std, (1 - self.mode) / self.std
-        self.below = torch.special.ndtr(self.low)
-        self.mass = torch.special.ndtr(self.high) - self.below
+    def __init__(self, outputs: Tensor) -> None:
+        mean, std = outputs.chunk(2, -1)
+        self.normal = Normal(mean.tanh(), 2 * (std / 2).sigmoid() + 0.1, validate_args=False)  # which would wait
+        self.bounds = torch.stack([-torch.ones_like(mean), torch.ones_like(mean)])
+        self.below, above = self.normal.cdf(self.bounds)
+        self.mass = above - self.below
 
     def sample(self) -> Tensor:
-        """Differentiable in the mode and the deviation."""
-        quantile = self.below + self.mass * torch.rand_like(self.mass)
-        return (self.mode + self.std * torch.special.ndtri(quantile.clamp(1e-6, 1 - 1e-6))).clamp(-1, 1)
+        """Differentiable in the mean and the deviation."""
+        quantiles = self.below + self.mass * torch.rand_like(self.mass)
+        return self.normal.icdf(quantiles.clamp(1e-6, 1 - 1e-6)).clamp(-1, 1)
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        scale = math.sqrt(2 * math.pi) * self.std * self.mass
-        return -(((actions - self.mode) / self.std).square() / 2 + scale.log()).sum(-1)
+        return (self.normal.log_prob(actions) - self.mass.log()).sum(-1)
 
     def entropy(self) -> Tensor:
-        low, high = (bound * (-bound.square() / 2).exp() / math.sqrt(2 * math.pi) for bound in (self.low, self.high))
-        return ((math.sqrt(2 * math.pi * math.e) * self.std * self.mass).log() + (low - high) / (2 * self.mass)).sum(-1)
+        low, high = (self.bounds - self.normal.mean) * self.normal.log_prob(self.bounds).exp()
+        return (self.normal.entropy() + self.mass.log() + (low - high) / (2 * self.mass)).sum(-1)
 
 
-class Behaviour(nn.Module):
-    def __init__(self, args: Args, state_size: int, action_size: int) -> None:
-        super().__init__()
-        self.actor = mlp(state_size, [args.width] * args.layers, args.layer_norm, 2 * action_size)
-        self.critic = mlp(state_size, [args.width] * args.layers, args.layer_norm, 1)
+class Behaviour:
+    def __init__(self, args: Args, state_size: int, action_size: int, device: torch.device) -> None:
+        self.actor = mlp(state_size, [args.width] * args.layers, args.layer_norm, 2 * action_size).to(device)
+        self.critic = mlp(state_size, [args.width] * args.layers, args.layer_norm, 1).to(device)
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
+        self.optimisers, self.updates = [adam(self.actor, args.actor_lr), adam(self.critic, args.critic_lr)], 0
 
 
-# ------------------------------------------------------------------------------------------------------------ Replay
-
-UNFILED = -1  # the label of a step whose frame is learned from, but whose reward is not
-
-
-def pick(frames: Tensor, index: Any) -> Tensor:
-    """`frames[index]`, wherever the frames are kept, and a whole frame at a time."""
-    flat = np.ravel_multi_index(index if isinstance(index, tuple) else (index,), frames.shape[:-3])
-    return frames.flatten(0, -4).index_select(0, upload(flat.ravel(), frames.device)).unflatten(0, flat.shape)
+def adam(network: nn.Module, lr: float) -> torch.optim.AdamW:
+    return torch.optim.AdamW(network.parameters(), lr, eps=ADAM_EPSILON, weight_decay=WEIGHT_DECAY / lr, fused=True)
 
 
-def mean_frame(frames: Tensor) -> Tensor:
-    """In parts, because a sum converts all its bytes first."""
-    frames = frames.flatten(0, -4)
-    return sum((part.sum(0) for part in frames.split(256)), frames.new_zeros(())).double() / len(frames)
+def descend(loss: Tensor, *optimisers: torch.optim.Optimizer) -> None:
+    loss.backward()
+    for optimiser in optimisers:
+        nn.utils.clip_grad_norm_(optimiser.param_groups[0]["params"], MAX_GRAD_NORM, foreach=True)
+        optimiser.step()
+        optimiser.zero_grad()
 
 
-class Batch(NamedTuple):
-    frames: Tensor  # [time, batch, channel, size, size]
-    actions: Tensor  # [time, batch, action]
-    rewards: Tensor  # [time, batch]
-    labels: Tensor  # [time, batch]
-
-
-class LocalReplay:
-    """The LoFo buffer: a new step with enough stored neighbours makes it forget the oldest of them.
-
-    A forgotten step starts no sequence and its reward is masked. It is dropped once no sequence runs through it.
-
-    Arrays are [held step], in order of age. A step holds a frame, the action that *led to* it and the reward earned *on
-    reaching* it. An episode's first step has neither. A step's id is row × num_envs + env, where a row is one step of
-    every environment. Reacher's episodes all end together, so they share their first rows.
-    """
-
-    STORED = ("frames", "actions", "rewards")  # these never change
-
-    def __init__(self, args: Args, capacity: int, action_size: int, zeros: Callable) -> None:
-        self.args, most = args, capacity * args.num_envs  # pages that are never written take no memory
-        self.frames = torch.as_tensor(zeros((most, args.channels, args.frame_size, args.frame_size), np.uint8))
-        self.actions, self.rewards = np.zeros((most, action_size), np.float32), np.zeros(most, np.float32)
-        self.ids, self.points = np.zeros(most, np.int64), np.zeros((most, args.embedding_size), np.float32)
-        self.labels = np.zeros(most, np.int8)  # 0 for a step that is remembered, else UNFILED
-        self.size = 0  # rows so far
-        self.held, self.held_after_drop = 0, 0
-        self.in_tree = 0  # the first held steps are searched in a k-d tree, and the rest one by one
-        self.tree: Any = None  # built when needed
-        self.first_rows: list[int] = []
-        self.saved_sizes = [0]  # where the files of saved rows begin and end
-
-    @property
-    def newest(self) -> slice:
-        return slice(self.held - self.args.num_envs, self.held)
-
-    def add(self, frames: np.ndarray, actions: np.ndarray, rewards: np.ndarray, first: bool) -> None:
-        """Hold a row. Its steps are not learned from until `remember` is told where they are."""
-        if first:
-            self.first_rows.append(self.size)
-        self.held += self.args.num_envs
-        new = self.newest
-        self.frames[new] = upload(frames, self.frames.device)
-        self.actions[new], self.rewards[new], self.labels[new] = actions, rewards, UNFILED
-        self.ids[new] = self.size * self.args.num_envs + np.arange(self.args.num_envs)
-        self.size += 1
-
-    def remember(self, steps: np.ndarray, points: np.ndarray) -> None:
-        """LoFo's rule, for the next few held steps in order, given their frames' embeddings."""
-        radius, labels = self.args.local_radius, self.labels
-        if steps[0] - self.in_tree > 4 * math.sqrt(self.in_tree):  # this balances the cost of searching and building
-            self.in_tree, self.tree = int(steps[0]), None
-        if self.tree is None:
-            self.leaves = np.flatnonzero(self.labels[: self.in_tree] == 0)
-            self.tree = scipy.spatial.KDTree(self.points[self.leaves], balanced_tree=False, compact_nodes=False)
-        self.points[steps] = points
-        older = self.tree.query_ball_point(points, radius, return_sorted=True)
-        recent = scipy.spatial.distance.cdist(points, self.points[self.in_tree : steps[-1] + 1]) <= radius
-        for step, leaves, near in zip(steps.tolist(), older, recent, strict=True):
-            neighbours = np.concatenate([self.leaves[leaves], self.in_tree + np.flatnonzero(near)])
-            remembered = neighbours[labels[neighbours] == 0]
-            if len(remembered) >= self.args.local_capacity:
-                labels[remembered[0]] = UNFILED
-            labels[step] = 0
-
-    def episodes(self, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The row of each step, and the rows at which its episode begins and ends."""
-        rows, bounds = self.ids[steps] // self.args.num_envs, np.array([*self.first_rows, self.size])
-        episode = np.searchsorted(bounds, rows, "right") - 1
-        return rows, bounds[episode], bounds[episode + 1]
-
-    def sequences(self, steps: np.ndarray) -> np.ndarray:
-        """The ids, [time, step], of the sequences that start at these steps, or as late as their episodes allow.
-
-        An episode's first frame is no step, so the steps just after it start from there: acting does too.
-        """
-        (rows, firsts, ends), length = self.episodes(steps), self.args.sequence_length
-        starts = np.where(rows - firsts < length, firsts, np.minimum(rows, ends - length))
-        return self.ids[steps] + (starts - rows + np.arange(length)[:, None]) * self.args.num_envs
-
-    def drop_unneeded(self) -> None:
-        """Close the gaps of the steps that are in no remembered step's sequence, nor could be in a coming one's."""
-        if self.held <= 1.25 * self.held_after_drop:  # so that the work is in proportion to the steps added
-            return
-        ids = self.ids[: self.held]
-        needed = np.isin(ids, self.sequences(np.flatnonzero(self.labels[: self.held] == 0)))
-        kept = np.flatnonzero(needed | (ids >= (self.size - self.args.sequence_length) * self.args.num_envs))
-        for start in range(0, len(kept), 4096):  # in parts, so that the frames are never all copied at once
-            part = kept[start : start + 4096]
-            for name in (*self.STORED, "ids", "points", "labels"):
-                getattr(self, name)[start : start + len(part)] = getattr(self, name)[part]
-        self.held = self.held_after_drop = self.in_tree = len(kept)
-        self.tree = None
-
-    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """Held steps, [time, batch], of sequences that each start at a remembered step."""
-        steps = np.flatnonzero(self.labels[: self.held] == 0)
-        rows, firsts, ends = self.episodes(steps)
-        usable = ends - firsts >= self.args.sequence_length
-        if not usable.any():
-            raise envs.UserError("no remembered step lies in an episode as long as --sequence-length")
-        opening = usable & (rows - firsts < self.args.opening_length)
-        openings = round(self.args.opening_share * count) * opening.any()
-        starts = np.concatenate([rng.choice(steps[opening], openings), rng.choice(steps[usable], count - openings)])
-        return np.searchsorted(self.ids[: self.held], self.sequences(starts))
-
-    def save(self, run: envs.Run) -> dict[str, Any]:
-        """A step's frame, action and reward are written once. Returns the rest, for the checkpoint."""
-        if self.size > (start := self.saved_sizes[-1]):
-            new = slice(np.searchsorted(self.ids[: self.held], start * self.args.num_envs), self.held)
-            stored = {name: getattr(self, name)[new] for name in (*self.STORED, "ids")}
-            run.save_arrays(f"replay/{start:09}.npz", stored | {"frames": stored["frames"].cpu().numpy()})
-            self.saved_sizes.append(self.size)
-        arrays = {name: torch.tensor(getattr(self, name)[: self.held]) for name in ("ids", "points", "labels")}
-        counts = "size", "held", "held_after_drop", "first_rows", "saved_sizes"
-        return {"arrays": arrays, "counts": {name: getattr(self, name) for name in counts}}
-
-    def load(self, run: envs.Run, saved: dict[str, Any]) -> None:
-        vars(self).update(saved["counts"])
-        for name, values in saved["arrays"].items():
-            getattr(self, name)[: self.held] = values.numpy()
-        for start in self.saved_sizes[:-1]:
-            with run.archive(f"replay/{start:09}.npz") as file:
-                written = np.load(file)
-                _, here, there = np.intersect1d(self.ids[: self.held], written["ids"], return_indices=True)
-                for name in self.STORED:
-                    array = torch.as_tensor(getattr(self, name))
-                    array[here] = upload(written[name][there], array.device)
-
-
-# ------------------------------------------------------------------------------------------------------ Optimisation
-
-
-def require_finite(values: Tensor) -> Tensor:
-    if not values.isfinite().all():
-        raise FloatingPointError("a loss, weight or embedding is not finite. The last checkpoint is kept")
-    return values
-
-
-def laid_out(weight: Tensor, gradient: Tensor) -> Tensor:
-    """The fused step pairs the two up by their place in memory."""
-    return gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
-
-
-@torch.no_grad()
-def adam_step(weights: list, gradients: list, state: list, lr: float, epsilon: float, decay: float) -> None:
-    """`decay` is the share of each weight to remove, whatever the learning rate."""
-    means, squares, steps = ([moments[name] for moments in state] for name in ("exp_avg", "exp_avg_sq", "step"))
-    traced = torch.compiler.is_compiling()  # the compiler does its own fusing
-    how: dict[str, Any] = dict(fused=not traced, foreach=traced, capturable=traced, amsgrad=False, maximize=False)
-    rule: dict[str, Any] = dict(beta1=0.9, beta2=0.999, eps=epsilon, weight_decay=decay / lr)
-    adam(weights, gradients, means, squares, [], steps, lr=lr, decoupled_weight_decay=True, **how, **rule)
-
-
-class Adam:
-    """torch's Adam in its functional form, since an optimiser object would cut a compiled update into pieces."""
-
-    def __init__(self, args: Args, rates: dict[nn.Module, float]) -> None:
-        self.args, self.rates = args, list(rates.values())
-        self.weights = [weight for network in rates for weight in network.parameters()]
-        self.owners = [owner for owner, network in enumerate(rates) for _ in network.parameters()]
-        self.state = [
-            {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight), "step": weight.new_zeros(())}
-            for weight in self.weights
-        ]
-        for moments in self.state:
-            for tensor in moments.values():
-                torch._dynamo.mark_static_address(tensor)  # so that a CUDA graph may change it in place
-
-    def descend(self, *losses: Tensor) -> None:
-        """One clipped step of each network on a loss of its own. Frozen and unused weights are left alone."""
-        args = self.args
-        for owner, (loss, lr) in enumerate(zip(losses, self.rates, strict=True)):
-            free = [i for i, weight in enumerate(self.weights) if weight.requires_grad and self.owners[i] == owner]
-            found = torch.autograd.grad(loss, [self.weights[i] for i in free], allow_unused=True)
-            used = {i: laid_out(self.weights[i], each) for i, each in zip(free, found, strict=True) if each is not None}
-            scale = (args.max_grad_norm / (nn.utils.get_total_norm([*used.values()]) + 1e-6)).clamp(max=1)
-            weights, gradients = [self.weights[i] for i in used], list(torch._foreach_mul([*used.values()], scale))
-            adam_step(weights, gradients, [self.state[i] for i in used], lr, args.adam_epsilon, args.weight_decay)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"state": dict(enumerate(self.state))}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Weights that it leaves out start afresh."""
-        for index, moments in enumerate(self.state):
-            for name, tensor in moments.items():
-                tensor.copy_(torch.as_tensor(saved["state"].get(index, {}).get(name, 0)))
-
-
-def compiled(function: Callable, args: Args, device: torch.device) -> Callable:
-    """With --compile one graph, gradients and Adam included, which a GPU replays with a single launch."""
+def compiled(function: Callable, args: Args) -> Callable:
+    """With --compile, the function and its gradient each become one CUDA graph."""
     if not args.compile:
         return function
-    torch._dynamo.config.trace_autograd_ops = True
-    torch._dynamo.config.recompile_limit = 256  # each network, batch size and set of frozen weights has its own graph
-    mode = "reduce-overhead" if device.type == "cuda" else None
-    return torch.compile(function, mode=mode, fullgraph=True, dynamic=False)
+    torch._dynamo.config.recompile_limit = 256  # a graph for each shape and set of frozen weights
+    graph = torch.compile(function, mode="reduce-overhead", fullgraph=True, dynamic=False)
+
+    def call(*inputs: Any) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()
+        return tree_map(Tensor.clone, graph(*inputs))  # a CUDA graph overwrites its outputs
+
+    return call
 
 
-def fit(network: nn.Module, lr: float, batches: np.ndarray, loss: Callable[[np.ndarray], Tensor]) -> None:
-    """One Adam step per batch, at a rate that falls to zero."""
-    optimiser = torch.optim.Adam(network.parameters(), lr, fused=True)
-    decay = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, len(batches))
-    for batch in batches:
-        optimiser.zero_grad()
-        require_finite(loss(batch)).backward()
-        optimiser.step()
-        decay.step()
+# ---------- Losses
 
 
-# ------------------------------------------------------------------------------------------------------------ Losses
-
-
-def locality_loss(here: Tensor, there: Tensor, elsewhere: Tensor, args: Args) -> Tensor:
-    """LoFo's contrastive loss on embeddings of states, of their successors, and of random states.
-
-    It is taken in expectation over which of the random states are drawn as a state's negatives. They are
-    [other, embedding] if all states share them, else [state, other, embedding].
-    """
-    variance, far = torch.var_mean((here[:, None] - elsewhere).square().sum(-1), 1, correction=0)
-    near = (here - there).square().sum(-1)
-    return (near + (args.beta - args.negatives * far).square() + args.negatives * variance).mean()
-
-
-def kl_loss(posterior: Tensor, prior: Tensor, args: Args) -> Tensor:
-    """KL(posterior ‖ prior) from the two networks' outputs. The prior gets `kl_balance` of its gradient."""
+def kl_loss(posterior: Tensor, prior: Tensor, classes: int) -> Tensor:
+    """KL(posterior ‖ prior), from their logits. The prior gets KL_BALANCE of its gradient."""
 
     def kl(q: Tensor, p: Tensor) -> Tensor:
-        return (q.exp() * (q - p)).sum((-2, -1)).mean().clamp(min=args.free_nats)
+        return F.kl_div(p, q, reduction="none", log_target=True).sum((-2, -1)).mean().clamp(min=FREE_NATS)
 
-    posterior, prior = (each.unflatten(-1, (-1, args.classes)).log_softmax(-1) for each in (posterior, prior))
-    return args.kl_balance * kl(posterior.detach(), prior) + (1 - args.kl_balance) * kl(posterior, prior.detach())
+    posterior, prior = (logits.unflatten(-1, (-1, classes)).log_softmax(-1) for logits in (posterior, prior))
+    return KL_BALANCE * kl(posterior.detach(), prior) + (1 - KL_BALANCE) * kl(posterior, prior.detach())
 
 
-def blind_steps(batch: Batch, share: float) -> Tensor | None:
+def blind_steps(rewards: Tensor, share: float) -> Tensor:
     """Some sequences go blind between a quarter and half of the way. The KL alone teaches rare events too slowly."""
-    if not share:
-        return None
-    length = len(batch.rewards)
-    chosen, start = torch.rand_like(batch.rewards[:2])  # two uniform numbers for each sequence
-    time = torch.arange(length, device=start.device)[:, None]
-    return ((chosen < share) & (time >= length * (1 + start) / 4))[..., None]
+    chosen, start = torch.rand_like(rewards[:2])  # two uniform numbers for each sequence
+    time = torch.arange(len(rewards), device=start.device)[:, None]
+    return ((chosen < share) & (time >= len(rewards) * (1 + start) / 4))[..., None]  # [time, batch, 1]
 
 
-def body_losses(model: Any, frames: Tensor, states: Tensor, posterior: Tensor, args: Args) -> tuple[Tensor, Tensor]:
-    """Half the squared error of a decoded frame, and the KL."""
+def model_losses(model: WorldModel, batch: Batch, args: Args) -> tuple[Losses, Tensor]:
+    """The world model's loss and its terms, and the posterior states."""
+    blind = blind_steps(batch.rewards, args.blind_share) if args.blind_share else None
+    states, posterior = model.observe(batch.frames, batch.actions, blind)
+    reward = (batch.counted * (model.reward(states) - batch.rewards) ** 2).sum() / (
+        2 * batch.counted.sum().clamp(min=1)
+    )
     decoded = model.decoder(states.flatten(0, 1))
-    frame = F.mse_loss(decoded, frames.flatten(0, 1), reduction="sum") / (2 * len(decoded))
-    return frame, kl_loss(posterior, model.rssm.prior(states[..., : args.recurrent_size]), args)
-
-
-def world_model_loss(model: WorldModel, batch: Batch, args: Args) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """Returns the loss, the posterior states, and the loss's terms."""
-    states, posterior = model.observe(batch.frames, batch.actions, blind_steps(batch, args.blind_share))
-    filed = batch.labels != UNFILED
-    reward = (filed * (model.reward(states) - batch.rewards).square()).sum() / (2 * filed.sum().clamp(min=1))
-    frame, kl = body_losses(model, batch.frames, states, posterior, args)
+    frame = F.mse_loss(decoded, batch.frames.flatten(0, 1), reduction="sum") / (2 * len(decoded))
+    kl = kl_loss(posterior, model.rssm.prior(states[..., : args.recurrent_size]), args.classes)
     loss = args.pixel_weight * frame + kl + args.reward_weight * reward
-    return loss, states.detach(), {"frame": frame, "kl": kl, "reward": reward}
+    return {"model": loss, "frame": frame, "kl": kl, "reward": reward}, states.detach()
 
 
-def lambda_returns(rewards: Tensor, values: Tensor, discount: float, return_lambda: float) -> Tensor:
-    """Row t of `rewards` and `values` belongs to the state that action t reached, row t of the result to its origin."""
-    returns = [values[-1]]
-    for reward, value in zip(rewards.unbind()[::-1], values.unbind()[::-1], strict=True):
-        returns.append(reward + discount * value.lerp(returns[-1], return_lambda))
+def lambda_returns(rewards: Tensor, next_values: Tensor, discount: float, return_lambda: float) -> Tensor:
+    """Row t of the inputs is for the state that action t reached, and of the result for its origin."""
+    returns = [next_values[-1]]
+    for reward, next_value in zip(rewards.unbind()[::-1], next_values.unbind()[::-1], strict=True):
+        returns.append(reward + discount * next_value.lerp(returns[-1], return_lambda))
     return torch.stack(returns[:0:-1])
 
 
-def behaviour_losses(
-    rssm: RSSM, reward: Callable[[Tensor], Tensor], behaviour: Behaviour, starts: Tensor, args: Args
-) -> dict[str, Tensor]:
+def behaviour_losses(rssm: RSSM, reward: Callable, behaviour: Behaviour, starts: Tensor, args: Args) -> Losses:
     """Imagine from the starts. The actor climbs the λ-returns, and the critic regresses on them."""
-    through_dynamics = args.actor_gradient == "dynamics"
-    trajectory, actions = [starts], []
+    through_dynamics, trajectory, actions = args.actor_gradient == "dynamics", [starts], []
     with torch.set_grad_enabled(through_dynamics):
         for _ in range(args.horizon):
             actions.append(TruncatedNormal(behaviour.actor(trajectory[-1].detach())).sample())
             trajectory.append(rssm.imagine(trajectory[-1], actions[-1]))
         states = torch.stack(trajectory)  # [horizon + 1, start, state]
-        rewards = args.reward_scale * reward(states[1:])
-        targets = behaviour.target_critic(states[1:])[..., 0]
-        returns = lambda_returns(rewards, targets, args.discount, args.return_lambda)
+        rewards, next_values = args.reward_scale * reward(states[1:]), behaviour.target_critic(states[1:])[..., 0]
+        returns = lambda_returns(rewards, next_values, args.discount, RETURN_LAMBDA)
 
     origins = states[:-1].detach()
-    choice, values = TruncatedNormal(behaviour.actor(origins)), behaviour.critic(origins)[..., 0]
-    objective = returns if through_dynamics else choice.log_prob(torch.stack(actions)) * (returns - values.detach())
+    policy, values = TruncatedNormal(behaviour.actor(origins)), behaviour.critic(origins)[..., 0]
+    objective = returns if through_dynamics else policy.log_prob(torch.stack(actions)) * (returns - values.detach())
     weights = args.discount ** torch.arange(args.horizon, device=starts.device)[:, None]
     return {
-        "actor": -(weights * (objective + args.entropy_weight * choice.entropy())).mean(),
+        "actor": -(weights * (objective + args.entropy_weight * policy.entropy())).mean(),
         "critic": (weights * (values - returns.detach()).square()).mean() / 2,
     }
 
 
-# ------------------------------------------------------------------------------------------------------------- Agent
+# ---------- Agent
 
 
-@contextmanager
-def own_randomness(seed: int, device: torch.device) -> Iterator[None]:
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.manual_seed(seed)
-        yield
+class Agent:
+    def __init__(self, args: Args, context: Context) -> None:
+        self.args, self.device, self.rng, self.action_size = args, context.device, context.rng, context.action_size
+        self.replay = Replay(args, context)
+        self.mean_frame = torch.full(context.observation_shape, 127.5, device=self.device)
+        self.buffer = LocalBuffer(args)
+        self.embedding, _ = encoder(args, args.embedding_cnn_depth, [args.embedding_width, 64], args.embedding_size)
+        self.embedding.to(self.device)
+        self.model = WorldModel(args, self.action_size).to(self.device)
+        self.optimiser = adam(self.model, args.model_lr)
+        self.behaviour = Behaviour(args, self.model.state_size, self.action_size, self.device)
+        self.states = self.mean_frame.new_zeros(args.num_envs, self.model.state_size)  # while training
+        self.model_losses, self.behaviour_losses = compiled(model_losses, args), compiled(behaviour_losses, args)
 
+    def upload(self, values: np.ndarray) -> Tensor:
+        return torch.as_tensor(values).to(self.device, non_blocking=True)
 
-@dataclass
-class Status:
-    """Where the agent is. It counts its own steps and knows nothing of the phases."""
+    def pixels(self, frames: np.ndarray) -> Tensor:
+        return self.upload(frames).float().sub_(self.mean_frame).div_(self.args.pixel_scale)
 
-    random_steps_left: int
-    update_credit: int = 0  # in steps; an update spends `train_every`
-    model_only_left: int = 0
-    updates: int = 0
-    episodes_over: bool = False
+    def frames(self, indices: np.ndarray) -> Tensor:
+        return self.pixels(self.replay.frames[self.replay.slots[indices]])
 
+    def calibrate(self) -> None:
+        if self.args.subtract_mean_frame:
+            self.mean_frame = self.upload(self.replay.frames[: self.replay.size].mean(0)).float()
 
-class LoFoAgent(nn.Module):
-    state: Tensor  # of the world model, in each training environment
+    def reward(self, states: Tensor) -> Tensor:
+        return self.model.reward(states)
 
-    def __init__(
-        self, args: Args, action_size: int, capacity: int, device: torch.device, zeros: Callable = np.zeros
-    ) -> None:
-        super().__init__()
-        self.args, self.action_size, self.device = args, action_size, device
-        self.rng = np.random.default_rng([args.seed, 0, 1])  # a stream apart from the environment's
-        self.status = Status(args.random_steps)
-        self.replay = LocalReplay(args, capacity, action_size, zeros)
-        self.pixels = Pixels(args)
-        self.embedding, _ = frame_encoder(
-            args, args.embedding_cnn_depth, [args.embedding_width, 64], args.embedding_size
-        )
-        self.model = WorldModel(args, action_size)
-        self.behaviour = Behaviour(args, self.model.state_size, action_size)
-        self.register_buffer("state", torch.zeros(args.num_envs, self.model.state_size))
-        self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.model_optimiser = Adam(args, {self.model: args.model_lr})
-        rates: dict[nn.Module, float] = {self.behaviour.actor: args.actor_lr, self.behaviour.critic: args.critic_lr}
-        self.behaviour_optimiser = Adam(args, rates)
-        self.learn_model = compiled(self._learn_model, args, device)
-        self.learn_behaviour = compiled(self._learn_behaviour, args, device)
-
-    def tensor(self, values: np.ndarray) -> Tensor:
-        return upload(values, self.device)
+    def random_actions(self) -> np.ndarray:
+        last = self.replay.actions[latest := self.replay.latest()]
+        hold = (self.rng.random(len(last)) < self.args.hold_probability) & (self.replay.times[latest] > 0)
+        return np.where(hold[:, None], last, self.rng.uniform(-1, 1, last.shape)).astype(np.float32)
 
     @torch.no_grad()
-    def perceive(self, state: Tensor, actions: np.ndarray, frames: Any) -> tuple[Tensor, TruncatedNormal]:
-        """The state after these actions led to these frames, and the actor's choice there."""
-        state, _ = self.model.rssm.observe(state, self.tensor(actions), self.model.encoder(self.pixels(frames)))
-        return state, TruncatedNormal(self.behaviour.actor(state))
-
     def act(self) -> np.ndarray:
-        """Training actions for the frames last observed."""
-        row = self.replay.newest
-        last, first = self.replay.actions[row], self.replay.size - 1 == self.replay.first_rows[-1]
-        if self.status.random_steps_left > 0:
-            hold = self.rng.random((len(last), 1)) < (0 if first else self.args.hold_probability)
-            return np.where(hold, last, self.rng.uniform(-1, 1, last.shape)).astype(np.float32)
-        self.state, choice = self.perceive(self.state * (not first), last, self.replay.frames[row])
-        actions = choice.sample()
-        return require_finite(actions + self.args.action_noise * torch.randn_like(actions)).clamp(-1, 1).cpu().numpy()
-
-    @contextmanager
-    def evaluation_policy(self) -> Iterator[envs.Policy]:
-        """The actor's likeliest action, with a memory and random numbers of its own, so training is undisturbed."""
-        state, actions = self.state.new_zeros(1, self.model.state_size), np.zeros((1, self.action_size), np.float32)
-
-        def policy(observations: np.ndarray) -> np.ndarray:
-            nonlocal state, actions
-            if len(state) != len(observations):  # the first call tells how many episodes there are
-                state, actions = state.repeat(len(observations), 1), actions.repeat(len(observations), 0)
-            state, choice = self.perceive(state, actions, self.pixels.shrink(observations))
-            actions = choice.mode.cpu().numpy()
-            return actions
-
-        with own_randomness(self.args.seed, self.device):
-            yield policy
-
-    @torch.no_grad()
-    def expect(self, observations: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """For the maps: the reward that the model sees after three looks at each frame."""
-        with own_randomness(self.args.seed, self.device):
-            frames = self.pixels(self.pixels.shrink(observations))
-            states = self.model.observe(frames.expand(3, *frames.shape), self.tensor(actions).expand(3, -1, -1))[0][-1]
-        return self.model.reward(states).cpu().numpy(), None
-
-    def begin_episodes(self, observations: np.ndarray) -> None:
-        self.replay.add(self.pixels.shrink(observations), np.zeros(self.action_size), np.zeros(()), first=True)
-
-    def observe(
-        self, actions: np.ndarray, observations: np.ndarray, rewards: np.ndarray, truncated: np.ndarray
-    ) -> None:
-        """Store one step of each environment."""
-        replay, status, steps = self.replay, self.status, self.args.num_envs * self.args.action_repeat
-        restarted, status.episodes_over = status.episodes_over, bool(truncated.all())
-        if restarted:  # the environments ignored the actions and began new episodes
-            self.begin_episodes(observations)
-            return
-        replay.add(self.pixels.shrink(observations), actions, rewards, first=False)
-        if status.random_steps_left > 0:
-            status.random_steps_left -= steps
-            if status.random_steps_left <= 0:
-                self.end_random_steps()
-            return
-        self.remember(np.arange(replay.newest.start, replay.newest.stop))
-        replay.drop_unneeded()
-        status.update_credit += steps
-
-    def embed(self, steps: np.ndarray) -> Tensor:
-        return self.embedding(self.pixels(pick(self.replay.frames, steps)))
-
-    @torch.no_grad()
-    def remember(self, steps: np.ndarray) -> None:
-        self.replay.remember(steps, require_finite(self.embed(steps)).cpu().numpy())
+        """Noisy actions for the latest frames."""
+        latest = self.replay.latest()
+        states = self.states * self.upload(self.replay.times[latest][:, None] > 0)  # an episode starts from nothing
+        encoded = self.model.encoder(self.frames(latest))
+        self.states, _ = self.model.rssm.observe(states, self.upload(self.replay.actions[latest]), encoded)
+        actions = TruncatedNormal(self.behaviour.actor(self.states)).sample()
+        return (actions + self.args.action_noise * torch.randn_like(actions)).clamp(-1, 1).cpu().numpy()
 
     def learn_locality(self) -> None:
-        """Train the embedding to put consecutive frames close together and random ones far apart. Then apply LoFo."""
-        args, replay = self.args, self.replay
-        rows, firsts, ends = replay.episodes(np.arange(replay.held))
-        times, latest = rows - firsts, np.minimum(ends - 1 - firsts, args.embedding_steps)  # within each episode
-        steps = np.flatnonzero(times > 0)
+        """Train the embedding on the random steps, then pass them through the buffer."""
+        args, stride, times = self.args, self.args.num_envs, self.replay.times[: self.replay.size]
         # The embedding is finest where its data is, and late in an episode a random arm is nearly always trapped.
-        early = np.flatnonzero((times > 0) & (times <= latest))
+        early = np.flatnonzero((times > 0) & (times <= args.embedding_steps))
 
         def loss(batch: np.ndarray) -> Tensor:
-            chosen = np.concatenate([batch - args.num_envs, batch, self.rng.choice(early, 128)])
-            here, there, elsewhere = self.embed(chosen).tensor_split([len(batch), 2 * len(batch)])
-            total = locality_loss(here, there, elsewhere, args)
+            embedded = self.embedding(self.frames(np.concatenate([batch - stride, batch, self.rng.choice(early, 128)])))
+            states, next_states, others = embedded.tensor_split([len(batch), 2 * len(batch)])
+            total = locality_loss(states, next_states, others, args)
             if args.episode_negatives:  # or moving targets alone would tell random frames apart, and the arm be ignored
-                size = len(batch), args.episode_negatives
-                shifts = self.rng.integers(1, latest[batch, None], size, endpoint=True) - times[batch, None]
-                mates = batch[:, None] + shifts * args.num_envs
-                total += locality_loss(here, there, self.embed(mates.ravel()).unflatten(0, size), args)
+                shifts = times[self.rng.choice(early, (args.episode_negatives, len(batch)))] - times[batch]
+                mates = np.minimum(batch + stride * shifts, self.replay.latest()[batch % stride]).T
+                others = self.embedding(self.frames(mates.ravel())).unflatten(0, mates.shape)
+                total += locality_loss(states, next_states, others, args)
             return total
 
         batches = self.rng.choice(early, (args.embedding_updates, args.embedding_batch_size))
         fit(self.embedding, args.embedding_lr, batches, loss)
-        for part in np.array_split(steps, math.ceil(len(steps) / 256)):
-            self.remember(part)
-        replay.drop_unneeded()
+        for indices in np.array_split(np.arange(len(times)), math.ceil(len(times) / 256)):
+            self.remember(indices)
+        self.replay.release_all_but(self.buffer.remembered())
 
-    def end_random_steps(self) -> None:
-        args, status = self.args, self.status
-        if args.subtract_mean_frame:
-            self.pixels.centre.copy_(mean_frame(self.replay.frames[: self.replay.held]))
-        self.learn_locality()
-        status.model_only_left = args.model_only_updates
-        status.update_credit = args.pretrain_updates * args.train_every
+    @torch.no_grad()
+    def remember(self, indices: np.ndarray) -> None:
+        indices = indices[self.replay.times[indices] > 0]  # an episode's first frame is no transition
+        self.buffer.add(indices, require_finite(self.embedding(self.frames(indices))).cpu().numpy())
 
-    @property
-    def update_due(self) -> bool:
-        return self.status.update_credit >= self.args.train_every
+    def learn_model(self) -> tuple[Losses, Tensor]:
+        """One update. Returns its losses, and the batch's states to imagine from."""
+        replay, indices = self.replay, self.replay.sample(remembered := self.buffer.remembered(), self.rng)
+        columns = replay.actions[indices], replay.rewards[indices], np.isin(indices, remembered, kind="table")
+        batch = Batch(self.frames(indices), *map(self.upload, columns))
+        losses, states = self.model_losses(self.model.requires_grad_(), batch, self.args)
+        descend(losses["model"], self.optimiser)
+        return losses, states.flatten(0, 1)
 
-    def _learn_model(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        loss, states, losses = world_model_loss(self.model, batch, self.args)
-        self.model_optimiser.descend(loss)
-        return states, {name: term.detach() for name, term in losses.items()}
+    def learn_behaviour(self, starts: Tensor) -> Losses:
+        behaviour, rssm = self.behaviour, self.model.requires_grad_(False).rssm
+        losses = self.behaviour_losses(rssm, self.reward, behaviour, starts, self.args)
+        descend(losses["actor"] + losses["critic"], *behaviour.optimisers)
+        if behaviour.updates % self.args.target_every == 0:
+            behaviour.target_critic.load_state_dict(behaviour.critic.state_dict())
+        behaviour.updates += 1
+        return losses
 
-    def _learn_behaviour(self, starts: Tensor) -> dict[str, Tensor]:
-        losses = behaviour_losses(self.model.rssm, self.model.reward, self.behaviour, starts, self.args)
-        self.behaviour_optimiser.descend(losses["actor"], losses["critic"])
-        return {name: loss.detach() for name, loss in losses.items()}
+    def evaluation_policy(self, episodes: int) -> Policy:
+        """The actor's likeliest actions, with a memory of its own."""
+        states, actions = (self.states.new_zeros(episodes, size) for size in (self.model.state_size, self.action_size))
 
-    def update(self) -> dict[str, Tensor]:
-        args, replay, status = self.args, self.replay, self.status
-        torch.compiler.cudagraph_mark_step_begin()
-        steps = replay.sample(args.batch_size, self.rng)
-        others = (self.tensor(values[steps]) for values in (replay.actions, replay.rewards, replay.labels))
-        batch = Batch(self.pixels(pick(replay.frames, steps)), *others)
-        states, losses = self.learn_model(batch)
+        def policy(observations: np.ndarray) -> np.ndarray:
+            nonlocal states, actions
+            states, _ = self.model.rssm.observe(states, actions, self.model.encoder(self.pixels(observations)))
+            actions = TruncatedNormal(self.behaviour.actor(states)).normal.mean
+            return actions.cpu().numpy()
 
-        if status.model_only_left:
-            status.model_only_left -= 1
-        else:
-            states = states.flatten(0, 1)
-            starts = states[self.tensor(self.rng.permutation(len(states))[: args.imagination_starts])]
-            losses |= self.learn_behaviour(starts)
-            if status.updates % args.target_every == 0:
-                self.behaviour.target_critic.load_state_dict(self.behaviour.critic.state_dict())
-        status.updates += 1
-        status.update_credit -= args.train_every
-        return {f"losses/{name}": loss.clone() for name, loss in losses.items()}  # a CUDA graph reuses its outputs
+        return policy
 
-    def get_extra_state(self) -> dict[str, Any]:
-        """What a checkpoint needs besides the networks and the replay."""
-        return {
-            "status": asdict(self.status),
-            "optimisers": [self.model_optimiser.state_dict(), self.behaviour_optimiser.state_dict()],
-            "numpy_random": self.rng.bit_generator.state,
-            "torch_random": torch.get_rng_state(),
-            "cuda_random": torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None,
-        }
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.status = Status(**state["status"])
-        self.model_optimiser.load_state_dict(state["optimisers"][0])
-        self.behaviour_optimiser.load_state_dict(state["optimisers"][1])
-        self.rng.bit_generator.state = state["numpy_random"]
-        torch.set_rng_state(state["torch_random"])
-        if self.device.type == "cuda" and state["cuda_random"] is not None:
-            torch.cuda.set_rng_state(state["cuda_random"], self.device)
-
-
-# ---------------------------------------------------------------------------------------------------------- Training
-
-
-def pick_device(name: str) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    name = {"auto": "cuda:0" if gpus else "cpu", "cuda": "cuda:0"}.get(name, name)
-    if name not in ["cpu", *gpus]:
-        found = ", ".join(gpus) or "no CUDA GPU"
-        raise envs.UserError(f"--device {name} is not available: torch finds {found}. Use auto, cpu, cuda or cuda:N")
-    return torch.device(name)
-
-
-def fits_on_gpu(device: torch.device, size: int) -> bool:
-    """The replay's frames go there if they leave half of its free memory."""
-    return device.type == "cuda" and size < torch.cuda.mem_get_info(device)[0] / 2
-
-
-def memory_needs(args: Args, capacity: int, weights: int, device: torch.device) -> dict[str, float]:
-    """Bytes of main memory, roughly."""
-    pixels, frames = args.channels * args.frame_size**2, args.batch_size * args.sequence_length
-    per_frame = 4 * pixels + 5_000 * args.cnn_depth + 8 * args.coder_width * args.coder_layers  # floats kept
-    per_state = 8 * (args.latents * args.classes + 2 * args.recurrent_size + args.width * args.layers)
-    imagined = min(frames, args.imagination_starts) * args.horizon
-    floats = 6 * weights + frames * per_frame + (frames + imagined) * per_state
-    floats += 10 * getattr(args, "embedding_batch_size", 0) ** 2  # of an agent that has an embedding
-    steps = capacity * args.num_envs
-    per_step = 64 + pixels * (not args.replay_on_disk and not fits_on_gpu(device, steps * pixels))
-    return {"replay": steps * per_step, "networks and libraries": 0.7e9 + 4 * floats * (device.type == "cpu")}
-
-
-def zeros_near(device: torch.device, shape: tuple[int, ...], dtype: type) -> np.ndarray | Tensor:
-    if fits_on_gpu(device, math.prod(shape)):
-        return torch.zeros(shape, dtype=torch.uint8, device=device)
-    return np.zeros(shape, dtype)
-
-
-def require_wandb_account() -> None:
-    import wandb
-
-    try:
-        if wandb.setup().settings.mode == "online" and not wandb.login(prompt=False):
-            raise envs.UserError("--track needs a wandb account: run `wandb login`, or set WANDB_MODE=offline")
-    except wandb.Error as error:
-        raise envs.UserError(f"--track could not log in to wandb: {error}") from None
-
-
-@contextmanager
-def tracking(args: Args, run: envs.Run) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """A function that sends a row of metrics to wandb, or without --track does nothing."""
-    if not args.track:
-        yield lambda row: None
-        return
-    import wandb
-
-    try:
-        tracker = wandb.init(
-            project=args.wandb_project_name,
-            entity=args.wandb_entity,
-            id=run.id,
-            resume="allow",
-            name=run.folder.resolve().name,
-            group=wandb_group(run.algo, run.settings),
-            config={"algo": run.algo, **run.settings},
-            dir=run.folder,
-            settings=wandb.Settings(finish_timeout=60, console="off"),
+    def predict_rewards(self, observations: np.ndarray, actions: np.ndarray) -> tuple[Tensor, None]:
+        """For the run's maps: the reward that the model sees after three looks at each frame."""
+        states, _ = self.model.observe(
+            torch.stack([self.pixels(observations)] * 3), self.upload(np.stack([actions] * 3))
         )
-    except wandb.Error as error:
-        raise envs.UserError(f"--track could not start a wandb run: {error}") from None
-    try:
-        tracker.define_metric("*", step_metric="global_step")  # wandb's own step starts again after an offline resume
-        media: dict[str, Callable] = {
-            "video": lambda path: wandb.Video(str(path), format="gif"),
-            "maps": lambda maps: wandb.Image(picture(maps), caption="true and predicted reward"),
-        }
-        yield lambda row: tracker.log(row | {name: wrap(row[name]) for name, wrap in media.items() if name in row})
-        tracker.summary.update(run.summary or {})
-    finally:
-        tracker.finish(exit_code=0 if run.summary else 1)
+        return self.reward(states[-1]), None
 
 
-def restore(run: envs.Run, parts: dict[str, Any]) -> dict[str, Any]:
-    """Load these parts from the run's checkpoint, and return the whole of it."""
-    with run.archive(CHECKPOINT) as file:
-        checkpoint = torch.load(file, "cpu", weights_only=True)
-        for name, part in parts.items():
-            part.load_state_dict(checkpoint[name])
-    return checkpoint
+def train(args: Args, experiment: Experiment) -> None:
+    """Between two turns of one of its loops, the experiment evaluates, saves or stops."""
+    agent = experiment.begin(Agent)
+    for _ in experiment.steps("exploration", args.random_steps):
+        agent.replay.add(experiment.step(agent.random_actions()))
+    if experiment.once("calibration"):
+        agent.calibrate()
+        agent.learn_locality()
+    for _ in experiment.repeat("pretraining", args.pretrain_updates):
+        experiment.log(agent.learn_model()[0])
 
-
-def checked(agent: nn.Module, losses: dict[str, Any]) -> dict[str, float]:
-    """The losses as numbers, if they and the weights are finite. It waits for the device, which no update does."""
-    require_finite(nn.utils.get_total_norm(agent.parameters()))
-    return {name: require_finite(torch.as_tensor(loss)).item() for name, loss in losses.items()}
-
-
-def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Evaluator, agent: LoFoAgent) -> None:
-    parts: dict[str, Any] = {"schedule": schedule, "evaluator": evaluator, "agent": agent}
-    record: dict[str, Any] = {"losses": {}}
-
-    def save() -> None:
-        record["losses"] = checked(agent, record["losses"])
-        checkpoint = {name: part.state_dict() for name, part in parts.items()}
-        checkpoint |= {"replay": agent.replay.save(run), "run": run.state_dict(), "record": record}
-        with run.replacing(CHECKPOINT) as file:
-            torch.save(checkpoint, file)
-
-    if run.has_begun:
-        checkpoint = restore(run, parts)
-        agent.replay.load(run, checkpoint["replay"])
-        run.load_state_dict(checkpoint["run"])  # last, because it drops the rows logged since
-        record = checkpoint["record"]
-        say(f"resuming at step {schedule.global_step:,}")
-    else:
-        agent.begin_episodes(schedule.reset(seed=args.seed)[0])
-        save()
-
-    def work(steps: int, updates: float) -> float:
-        """A rough measure of time, for the progress bar."""
-        return steps / 500 + updates
-
-    steps = args.phase1_steps + args.phase2_steps
-    updates = args.pretrain_updates + (steps - args.random_steps) / args.train_every
-    progress = Progress(work(schedule.global_step, agent.status.updates), work(steps, updates))
-    with tracking(args, run) as track, progress:
-        while not schedule.finished:  # A turn is one update or one step, so a stop is never far off.
-            if agent.update_due:
-                record["losses"] = agent.update()
-                run.lap("update")
-            else:
-                actions = agent.act()
-                observations, _, _, truncated, info = schedule.step(actions)
-                agent.observe(actions, observations, info["last_reward"], truncated)
-                run.lap("step" if agent.status.updates else "exploration")
-
-            if evaluator.due and (agent.status.updates or evaluator.phase_ended):  # not during the first random steps
-                record["losses"] = checked(agent, record["losses"])
-                with agent.evaluation_policy() as policy:
-                    evaluation = evaluator.record(policy)
-                track(log_evaluation(run, evaluator, evaluation, record["losses"], agent.expect))
-                run.lap("evaluation")
-
-            progress.show(work(schedule.global_step, agent.status.updates), f"step {schedule.global_step:,}")
-            if progress.stop_signal:
-                save()
-                progress.exit_stopped(run.folder)
-            if run.seconds_since_checkpoint >= args.checkpoint_seconds:
-                save()
-
-        save()
-        run.finish(evaluator.summary())
-
-
-def main(args: Args) -> None:
-    run = envs.Run(Path(__file__).stem, asdict(args))
-    if run.summary and not args.evaluate:
-        return report(run)
-    check(args)
-    device = pick_device(args.device)
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes huge pages for large tensors, on Linux
-    torch.set_num_threads(args.threads or torch.get_num_threads())
-    torch.set_float32_matmul_precision(args.matmul_precision)
-    torch.manual_seed(args.seed)
-    task = envs.Task(args.env, args.setup, {"action_repeat": args.action_repeat, "renderer": args.renderer})
-    with closing(envs.Schedule(task, args.phase1_steps, args.phase2_steps, args.num_envs)) as schedule:
-        evaluator = envs.Evaluator(schedule, args.seed, args.eval_every, args.eval_episodes, args.final_episodes)
-        action_size = np.size(schedule.single_action_space.sample())
-
-        if args.evaluate:
-            if not run.has_begun:
-                raise envs.UserError("--evaluate needs a --run-dir that holds a checkpoint")
-            agent = LoFoAgent(args, action_size, 0, device)
-            restore(run, {"schedule": schedule, "agent": agent})
-            with agent.evaluation_policy() as policy:
-                evaluation = evaluator.measure(policy, args.final_episodes)
-            say(f"step {schedule.global_step:,}, phase {schedule.phase}: {evaluation}")
-            if args.capture_video:
-                say(f"video: {run.save_video('evaluation', evaluation.video)}")
-            return
-
-        with torch.device(meta := torch.device("meta")):
-            weights = sum(p.numel() for p in LoFoAgent(args, action_size, 0, meta).parameters())
-        require_memory(memory_needs(args, schedule.max_observations, weights, device))
-        if args.track:
-            require_wandb_account()
-        with run:
-            say(f"{run.algo} on {args.env}, {args.setup}, {args.preset}, seed {args.seed}, {device}: {run.folder}")
-            zeros = run.zeros_on_disk if args.replay_on_disk else partial(zeros_near, device)
-            agent = LoFoAgent(args, action_size, schedule.max_observations, device, zeros)
-            train(args, run, schedule, evaluator, agent)
-    report(run)
+    for _ in experiment.steps("learning"):
+        agent.replay.add(new := experiment.step(agent.act()))
+        agent.remember(agent.replay.latest())
+        if new.episode_start.any():
+            agent.replay.release_all_but(agent.buffer.remembered())
+        for _ in experiment.every(args.train_every):
+            losses, states = agent.learn_model()
+            experiment.log(losses | agent.learn_behaviour(states))
 
 
 if __name__ == "__main__":
-    with short_errors(torch.OutOfMemoryError):
-        main(parse(Args, PRESETS))
+    Experiment.launch(train, Args, PRESETS)

@@ -1,102 +1,75 @@
 """Dreamer with scalable partial models (PM-ScImp), from pixels, on the LoCA benchmark.
 
 DreamerV2 (Hafner et al., 2021) learns a recurrent world model from replayed sequences, and an actor and a critic from
-that model's imagination. Partial models (Alver et al., "Partial Models for Building Adaptive Model-Based Reinforcement
-Learning Agents", section 5.2) split the states by what they pay. Each part has its own list of replay indices and its
-own reward head. When a part starts paying something new, its list is cleared and its head alone is retrained, so old
-rewards do not interfere and the rest of the world is not forgotten.
+that model's imagination.
+
+Partial models (Alver et al., "Partial Models for Building Adaptive Model-Based Reinforcement Learning Agents",
+section 5.2) cluster the states by their rewards. Each cluster has its own index list and its own reward head. When a
+cluster's reward changes, its list is cleared and its head alone is retrained. `train`, at the end, is Algorithm 1.
 
     python algos/dreamer_pm_scimp.py --env reacher-loca
 
-Departures from the paper's Algorithms 1 and 2 (docs/dreamer.md lists them all):
-- An alarm needs accumulated evidence, not one anomalous sample.
-- A learned gate weighs the heads, because an imagined state has no reward to be filed by.
-- With `quick`, an alarm also restarts the actor and the critic.
+Departures from the paper (docs/dreamer.md lists them all, with what `quick` adds):
+- An alarm needs accumulated evidence of a reward that no cluster gives, and can come more than once.
+- A learned gate weighs the heads, because an imagined state has no reward to be classified by.
+- Where Algorithm 1 loops over the n lists, one batch draws equally from each. E sees the frame that a step reaches.
+- The actor and the critic stand for Q. With `quick`, an alarm restarts them.
 """
+
+from __future__ import annotations
 
 import copy
 import math
-import os
 from array import array
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import scipy
 import torch
 import torch.nn.functional as F
-from PIL import Image
+from numpy.random import Generator
+from scipy.optimize import linear_sum_assignment
+from scipy.spatial import KDTree
+from sklearn.cluster import KMeans
+from sklearn.metrics import silhouette_score
 from torch import Tensor, nn
-from torch.optim.adam import adam
+from torch.distributions import Normal
+from torch.utils._pytree import tree_map
 
-import envs
-from envs.console import Progress, log_evaluation, report, require_memory, say
-from envs.errors import short_errors
-from envs.flags import Count, Few, Fraction, Natural, NonNegative, Parallel, Positive, Size, parse
-from envs.maps import picture
-from envs.run import CHECKPOINT, wandb_group
+from envs import Policy
+from envs.errors import UserError, require_finite
+from envs.experiment.flags import Count, Few, Fraction, Natural, NonNegative, Positive, ReacherArgs, Size
+from envs.experiment.loca import Context, Experiment, Losses, Transitions
 
 
-@dataclass
-class Args:
-    """Dreamer with scalable partial models. Put --preset before --help to see that preset's values."""
-
-    env: Literal["reacher-loca", "random-reacher-loca"] = "reacher-loca"  # the environment
-    setup: Literal["loca", "loca1", "loca2"] = "loca"  # loca1 adds reward noise, loca2 also a slippery zone
-    preset: Literal["quick", "paper", "smoke"] = "quick"  # any other flag beats the preset
-    seed: Natural = 1  # seed of the agent, the environment and evaluation
-    phase1_steps: Count = 832_000  # steps before the reward changes, summed over environments, before action repeat
-    phase2_steps: Natural = 192_000  # steps after it; 0 for a run with no change
-    run_dir: Path | None = None  # by default a new folder in runs/; a run already there is resumed or reported
-    evaluate: bool = False  # score the checkpoint in --run-dir instead of training
-    device: str = "auto"  # auto, cpu, cuda or cuda:N
-    threads: Few = 1  # CPU threads, 0 for all; small networks gain little from a second
-    compile: bool = False  # use torch.compile, with CUDA graphs on a GPU
-    matmul_precision: Literal["highest", "high", "medium"] = "highest"  # torch's setting; lower is often faster
-    track: bool = False  # log to wandb; set WANDB_MODE=offline to do so without an account
-    wandb_project_name: str = "adaptive-mbrl"  # the wandb project
-    wandb_entity: str | None = None  # the wandb user or team
-    capture_video: bool = False  # save an evaluation episode from the end of each phase
-    checkpoint_seconds: NonNegative = 60.0  # time between checkpoints
-    replay_on_disk: bool = False  # keep the replay's frames in a scratch file in the run's folder, not in memory
-    eval_every: Count = 8_000  # steps between evaluations
-    eval_episodes: Parallel = 32  # episodes in each of those evaluations
-    final_episodes: Parallel = 200  # episodes in the evaluation that gives a phase its score
-
-    # Acting
-    renderer: Literal["builtin", "mujoco"] = "builtin"  # mujoco needs OpenGL
-    num_envs: Parallel = 16  # parallel environments
-    action_repeat: Count = 4  # environment steps per action
+@dataclass(kw_only=True)
+class Args(ReacherArgs):
     random_steps: Count = 768_000  # steps of the random policy at the start (m)
-    alarm_random_steps: Count = 12_800  # steps of the random policy after an alarm (m)
     hold_probability: Fraction = 0.6  # chance that the random policy keeps its last action
-    action_noise: NonNegative = 0.3  # standard deviation of the noise added to the actor's training actions
+    pretrain_updates: Natural = 6500  # updates of the world model straight after the random steps
+    train_every: Count = 64  # steps per update from then on
+    action_noise: NonNegative = 0.3  # standard deviation of the noise added to training actions
 
     # Partial models
-    max_partial_models: Count = 6  # the largest number of clusters (n) to consider
-    embedding_cnn_depth: Few = 0  # channels of the embedding's (E) first convolution; 0 for none
+    reward_proximity: Positive = 0.6  # rewards closer than this are alike (p)
+    alarm_threshold: Positive = 20.0  # evidence, in nats, that raises an alarm
+    alarm_random_steps: Count = 12_800  # steps of the random policy after an alarm (m)
+    refit_updates: Natural = 150  # updates of the cleared head straight after those steps
+    reset_behaviour: bool = True  # restart the actor and the critic after an alarm
+    classifier_updates: Size = 1000  # updates of the classifier (C) in each discovery
+    embedding_rounds: Count = 1  # times that the first discovery denoises the rewards and trains the embedding (E)
+    embedding_cnn_depth: Few = 0  # channels of the embedding's first convolution; 0 for none
     embedding_width: Size = 64  # units in the first of its two dense layers
     embedding_size: Size = 8  # size of an embedding
-    embedding_updates: Size = 1500  # updates of the embedding in each discovery
-    embedding_rounds: Count = 1  # times that the first discovery denoises the rewards and makes those updates
+    embedding_updates: Size = 1500  # updates of the embedding
     embedding_batch_size: Size = 192  # frames in each of those updates
     embedding_lr: Positive = 2e-3  # learning rate of the embedding
-    reward_proximity: Positive = 0.6  # rewards closer than this are alike (p)
     negatives: Count = 1  # unlike states that the contrastive loss sums over
     beta: Positive = 1.0  # what their squared distances should add up to (β)
-    classifier_updates: Size = 1000  # updates of the classifier (C) in each discovery
-    alarm_threshold: Positive = 20.0  # evidence, in nats, that raises an alarm
-    refit_updates: Natural = 150  # updates of the cleared head alone, before the actor trains on it
-    reset_behaviour: bool = True  # restart the actor and the critic after an alarm
 
     # World model
-    frame_size: Literal[16, 32, 64] = 32  # frames are averaged down to this side
-    channels: Literal[1, 3] = 1  # 1 turns them grey
     subtract_mean_frame: bool = True  # centre frames on the mean of the random steps, rather than on grey
     pixel_scale: Positive = 64.0  # what centred pixels are divided by
     cnn_depth: Few = 0  # channels of the encoder's first convolution; 0 for none
@@ -105,66 +78,65 @@ class Args:
     recurrent_size: Size = 96  # size of the deterministic state (h) and of the layers round it
     latents: Size = 12  # categorical variables in the stochastic state (z)
     classes: Size = 16  # classes of each variable
+    head_layers: Few = 1  # hidden layers of each reward head
+    head_width: Size = 32  # units in each of those layers
     layers: Few = 2  # hidden layers of the gate, the actor and the critic
     width: Size = 96  # units in each of those layers
-    head_layers: Few = 1  # hidden layers of a reward head
-    head_width: Size = 32  # units in each of those layers
     layer_norm: bool = True  # dense layers use LayerNorm and SiLU, not ELU
+
+    # Model learning
+    batch_size: Size = 26  # sequences in a batch
+    sequence_length: Count = 10  # frames in a sequence
+    opening_share: Fraction = 0.5  # share of the sequences taken from early in an episode, where states vary most
+    blind_share: Fraction = 0.0  # share whose later frames the model must predict without seeing them
     pixel_weight: NonNegative = 8.0  # weight of the frames' negative log-likelihood
-    reward_weight: NonNegative = 10.0  # weight of the heads' and the gate's
-    kl_balance: Fraction = 0.8  # the prior's share of the KL gradient (α)
-    free_nats: NonNegative = 1.0  # KL that costs nothing
+    reward_weight: NonNegative = 10.0  # weight of the rewards' and of the gate's
+    model_lr: Positive = 1.5e-3  # learning rate of the world model
 
     # Actor and critic
-    imagination_starts: Count = 256  # states of a batch to imagine from, at most
     horizon: Size = 6  # imagined steps (H)
     discount: Fraction = 0.95  # discount per action (γ)
-    return_lambda: Fraction = 0.95  # λ of the imagined returns
     reward_scale: Positive = 0.05  # factor on imagined rewards
     actor_gradient: Literal["dynamics", "reinforce"] = "reinforce"  # which of DreamerV2's two estimators
     entropy_weight: NonNegative = 2e-2  # weight of the actor's entropy bonus (η)
     target_every: Count = 20  # updates between copies of the critic to its target
-
-    # Optimisation
-    batch_size: Size = 26  # sequences in a batch, shared equally among the index lists
-    sequence_length: Count = 10  # frames in a sequence
-    opening_share: Fraction = 0.5  # share taken instead from the opening of an episode, where states vary most
-    opening_length: Count = 25  # frames that count as the opening
-    blind_share: Fraction = 0.0  # share of the sequences whose later frames the model must predict without seeing them
-    pretrain_updates: Natural = 6500  # updates straight after the first random steps
-    model_only_updates: Natural = 6500  # how many of the first updates leave out the actor and the critic
-    train_every: Count = 64  # steps per update from then on
-    model_lr: Positive = 1.5e-3  # learning rate of the world model
     actor_lr: Positive = 1e-3  # learning rate of the actor
     critic_lr: Positive = 1e-3  # learning rate of the critic
-    adam_epsilon: Positive = 1e-5  # Adam's ε
-    weight_decay: Fraction = 1e-6  # share of each weight removed per update
-    max_grad_norm: Positive = 100.0  # gradients are clipped to this norm
+
+    def check(self) -> None:
+        super().check()
+        if not 2 <= self.sequence_length <= min(1000, self.random_steps // self.num_envs) // self.action_repeat:
+            raise UserError("--sequence-length must be 2 or more, and fit in an episode and in --random-steps")
+        if min(self.random_steps, self.alarm_random_steps) < 100 * self.action_repeat:
+            raise UserError("--random-steps and --alarm-random-steps must each cover at least 100 actions")
+
+    def activations(self) -> float:
+        frame = 4 * self.channels * self.frame_size**2 + 5000 * self.cnn_depth
+        state = 8 * (self.latents * self.classes + 2 * self.recurrent_size + self.width * self.layers)
+        return (
+            self.batch_size * self.sequence_length * (frame + (1 + self.horizon) * state)
+            + 10 * self.embedding_batch_size**2
+        )
 
 
-# fmt: off
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick": {},
+    "quick": dict(phase1_steps=832_000, phase2_steps=192_000, final_episodes=200),
     "quick random-reacher-loca": dict(
-        phase1_steps=2_880_000, phase2_steps=768_000, eval_every=64_000, eval_episodes=64,
-        num_envs=64, random_steps=2_560_000,
-        channels=3, coder_width=256, recurrent_size=128, latents=16, pixel_weight=6.0, reward_weight=30.0,
-        batch_size=22, sequence_length=12, blind_share=0.25, pretrain_updates=40_000, train_every=128, model_lr=1e-3,
-        width=192, model_only_updates=40_000,
-        embedding_width=128, embedding_updates=5000, embedding_rounds=2,
-        alarm_random_steps=128_000,
+        phase1_steps=2_880_000, phase2_steps=768_000, eval_every=64_000, eval_episodes=64, num_envs=64,
+        random_steps=2_560_000, pretrain_updates=40_000, train_every=128, channels=3,
+        coder_width=256, recurrent_size=128, latents=16, width=192, pixel_weight=6.0, reward_weight=30.0,
+        batch_size=22, sequence_length=12, blind_share=0.25, model_lr=1e-3,
+        embedding_width=128, embedding_updates=5000, embedding_rounds=2, alarm_random_steps=128_000,
     ),
     "paper": dict(  # Table 10, and the LoCA authors' DreamerV2
         phase1_steps=1_000_000, phase2_steps=1_000_000, eval_every=10_000, eval_episodes=8, final_episodes=100,
-        threads=0, renderer="mujoco", num_envs=1, action_repeat=2, random_steps=25_000,
-        hold_probability=0.0, action_noise=0.0,
-        frame_size=64, channels=3, subtract_mean_frame=False, pixel_scale=255.0, cnn_depth=48, coder_layers=0,
-        recurrent_size=200, latents=32, classes=32, layers=4, width=400, head_layers=4, head_width=400,
-        layer_norm=False, pixel_weight=1.0, reward_weight=1.0,
-        imagination_starts=800, horizon=15, discount=0.99, reward_scale=1.0, actor_gradient="dynamics",
-        entropy_weight=1e-4, target_every=100,
-        batch_size=16, sequence_length=50, opening_share=0.0, pretrain_updates=100, model_only_updates=0,
-        train_every=10, model_lr=3e-4, actor_lr=8e-5, critic_lr=8e-5,
+        threads=0, renderer="mujoco", num_envs=1, action_repeat=2, frame_size=64, channels=3,
+        random_steps=25_000, hold_probability=0.0, pretrain_updates=100, train_every=10, action_noise=0.0,
+        subtract_mean_frame=False, pixel_scale=255.0, cnn_depth=48, coder_layers=0, recurrent_size=200,
+        latents=32, classes=32, head_layers=4, head_width=400, layers=4, width=400, layer_norm=False,
+        batch_size=16, sequence_length=50, opening_share=0.0, pixel_weight=1.0, reward_weight=1.0, model_lr=3e-4,
+        horizon=15, discount=0.99, reward_scale=1.0, actor_gradient="dynamics", entropy_weight=1e-4,
+        target_every=100, actor_lr=8e-5, critic_lr=8e-5,
         embedding_cnn_depth=32, embedding_width=512, embedding_size=32, embedding_lr=1e-4,  # Table 11
         embedding_updates=1950, embedding_batch_size=160, negatives=128, beta=50.0,
         alarm_random_steps=25_000, refit_updates=0, reset_behaviour=False,
@@ -172,35 +144,296 @@ PRESETS: dict[str, dict[str, Any]] = {
     "paper random-reacher-loca": dict(phase1_steps=1_500_000, phase2_steps=3_500_000, replay_on_disk=True),  # Table 12
     "smoke": dict(
         phase1_steps=32_000, phase2_steps=8_000, eval_every=4_000, eval_episodes=2, final_episodes=4,
-        action_repeat=10, random_steps=28_000, hold_probability=0.6,
-        frame_size=16, coder_width=32, recurrent_size=16, latents=4, classes=4, width=16, head_width=8,
-        imagination_starts=16, horizon=3, batch_size=6, sequence_length=4,
-        pretrain_updates=10, model_only_updates=5, train_every=320,
+        action_repeat=10, frame_size=16, random_steps=28_000, pretrain_updates=10, train_every=320, coder_width=32,
+        recurrent_size=16, latents=4, classes=4, head_width=8, width=16, batch_size=6, sequence_length=4, horizon=3,
         embedding_updates=300, embedding_batch_size=96, embedding_lr=3e-3,
         alarm_random_steps=3_200, classifier_updates=300, refit_updates=2,
     ),
     "smoke random-reacher-loca": dict(channels=3),
-}
-# fmt: on
+}  # fmt: skip
+
+OPENING_LENGTH = 25  # frames that count as early in an episode
+KL_BALANCE = 0.8  # the prior's share of the KL's gradient (α)
+FREE_NATS = 1.0  # KL that costs nothing
+RETURN_LAMBDA = 0.95  # λ of the imagined returns
+ADAM_EPSILON, WEIGHT_DECAY, MAX_GRAD_NORM = 1e-5, 1e-6, 100.0  # DreamerV2's
 
 
-def check(args: Args) -> None:
-    """Refuse flags that make sense alone but not together."""
-    if args.phase1_steps <= args.random_steps:
-        raise envs.UserError(f"--phase1-steps must exceed --random-steps ({args.random_steps}), or nothing is learned")
-    if (args.cnn_depth or args.embedding_cnn_depth) and args.frame_size != 64:
-        raise envs.UserError("--cnn-depth and --embedding-cnn-depth need --frame-size 64")
-    if not 2 <= args.sequence_length <= min(1000, args.random_steps // args.num_envs) // args.action_repeat:
-        raise envs.UserError("--sequence-length must be 2 or more, and fit in an episode and in --random-steps")
-    if min(args.random_steps, args.alarm_random_steps) < 100 * args.action_repeat:
-        raise envs.UserError("--random-steps and --alarm-random-steps must each cover at least 100 actions")
-    if args.model_only_updates > args.pretrain_updates:
-        raise envs.UserError(f"--model-only-updates must be at most --pretrain-updates ({args.pretrain_updates})")
-    if not 2 <= args.max_partial_models <= 100:
-        raise envs.UserError("--max-partial-models must be from 2 to 100")
+# ---------- Partial models
+
+MAX_PARTIAL_MODELS = 6  # the largest n to consider
+UNASSIGNED = -1  # the label of a transition whose frame is learned from, but whose reward is not
+MIN_DEVIATION = 0.1  # of a cluster's reward, so that noise-free rewards have a likelihood too
+USUAL_DEVIATIONS = 3.5  # a reward further than this from its cluster's is anomalous
+EMBEDDING_NATS = 10.0  # the log-odds for a cluster at its centre, before the reward is seen
 
 
-# ---------------------------------------------------------------------------------------------------------- Networks
+class Partition:
+    """Algorithm 2 (ICOC) and what it returns: which states belong together, and each cluster's usual reward."""
+
+    def __init__(self, args: Args, device: torch.device) -> None:
+        self.args, size = args, args.embedding_size
+        self.embedding = encoder(args, args.embedding_cnn_depth, [args.embedding_width, 64], size)[0].to(device)  # E
+        self.classifier = mlp(size + 1, [64, 64], True, 1 + MAX_PARTIAL_MODELS).to(device)  # C; 0 is "anomalous"
+        self.centres = torch.zeros(1, size, device=device)  # CC's embeddings, [n, embedding]
+        self.rewards, self.deviations = torch.ones(2, 1, device=device)  # and its rewards, with their spread, [n]
+
+    def distances(self, embedded: Tensor) -> Tensor:
+        """Squared, to each centre, in units of what the contrastive loss asks of unlike states: [state, cluster]."""
+        return squared_distances(embedded, self.centres) * self.args.negatives / self.args.beta
+
+    def logits(self, embedded: Tensor, rewards: Tensor) -> Tensor:
+        return self.classifier(torch.cat([embedded, rewards[:, None]], -1))[:, : 1 + len(self.centres)]
+
+    def classify(self, embedded: Tensor, rewards: Tensor) -> np.ndarray:
+        """C(E(S), R): a cluster, or UNASSIGNED for an anomaly. With n = 1 there are none."""
+        return (self.logits(embedded, rewards).argmax(-1).cpu().numpy() - 1) * (len(self.centres) > 1)
+
+    @torch.no_grad()
+    def embed(self, frames: Callable[[np.ndarray], Tensor], indices: np.ndarray) -> Tensor:
+        parts = np.split(indices, range(256, len(indices), 256))
+        return require_finite(torch.cat([self.embedding(frames(part)) for part in parts]))
+
+    def discover(
+        self, frames: Callable, rewards: np.ndarray, labels: np.ndarray, keep_ids: bool, rng: Generator
+    ) -> None:
+        """Algorithm 2, on transitions whose frames are fetched by position. After an alarm, some have labels.
+
+        With `keep_ids`, n stays and each cluster keeps its number (Alg. 1, line 21).
+        """
+        args, everything, new = self.args, np.arange(len(rewards)), labels == UNASSIGNED
+        # Clusters are judged on transitions that E has not seen, since it could memorise the noise in their rewards.
+        held_out, training = np.split(rng.permutation(len(rewards)), [math.ceil(len(rewards) / 4)])
+        old_embedded, denoised = self.embed(frames, everything), self.rewards.cpu().numpy()[labels]  # but for the new
+
+        def loss(batch: np.ndarray) -> Tensor:
+            return contrastive_loss(self.embedding(frames(batch)), old_embedded.new_tensor(denoised[batch]), args)
+
+        for repeat in range(1 if keep_ids else args.embedding_rounds):
+            # Even untrained, E keeps like frames close, but it does so better once it has been trained.
+            points = (self.embed(frames, everything) if repeat else old_embedded).cpu().numpy()
+            denoised[new] = denoise(points[new], rewards[new], np.isin(np.flatnonzero(new), training))
+            bins = np.round(denoised / args.reward_proximity)  # rare rewards must weigh as much as common ones
+            batches = training[draw_evenly(bins[training], (args.embedding_updates, args.embedding_batch_size), rng)]
+            fit(self.embedding, args.embedding_lr, batches, loss)  # Alg. 2, line 2
+            if np.array_equal(denoised[new], rewards[new]):  # there is no noise to remove
+                break
+        embedded, rewards = self.embed(frames, held_out), rewards[held_out]  # Alg. 2, line 3: D_u
+
+        points, sample = embedded.cpu().numpy(), draw_evenly(bins[held_out], (2000,), rng)
+        if not keep_ids:
+            found = choose_clustering(points, rewards, sample, args)  # Alg. 2, line 4
+            order = found.rewards.argsort()
+        else:  # E has moved, so an old id goes to the new cluster that holds most of its frames
+            found, overlap = k_means(len(self.centres), points, rewards, sample), np.zeros([len(self.centres)] * 2)
+            old_clusters = self.distances(old_embedded[held_out[sample]]).argmin(1).cpu().numpy()
+            np.add.at(overlap, (old_clusters, found.members), 1)
+            _, order = linear_sum_assignment(overlap, maximize=True)
+        self.centres, self.rewards, self.deviations = (
+            embedded.new_tensor(x[order]) for x in found[:3]
+        )  # Alg. 2, line 5
+        self.train_classifier(embedded, embedded.new_tensor(rewards), rng)
+
+    def train_classifier(self, embedded: Tensor, rewards: Tensor, rng: Generator) -> None:
+        """Half of each batch is real (D_l), and half has artificial rewards (D_a)."""
+        distances, (low, high) = self.distances(embedded), self.reward_range()
+        # Alg. 2, line 6. On a region's boundary the embedding is in doubt, and the reward settles the cluster.
+        labels = (EMBEDDING_NATS * distances + ((rewards[:, None] - self.rewards) / self.deviations) ** 2 / 2).argmin(1)
+        nearest = distances.argmin(1)
+
+        def loss(batch: np.ndarray) -> Tensor:
+            real, fake = np.split(batch, 2)
+            clusters, artificial = nearest[fake], rewards.new_empty(len(fake)).uniform_(low, high)  # Alg. 2, line 7
+            usual = (artificial - self.rewards[clusters]).abs() <= USUAL_DEVIATIONS * self.deviations[clusters]
+            logits = self.logits(embedded[batch], torch.cat([rewards[real], artificial]))  # Alg. 2, line 8
+            return F.cross_entropy(logits, 1 + torch.cat([labels[real], clusters.where(usual, UNASSIGNED)]))
+
+        batches = draw_evenly(nearest.cpu().numpy(), (self.args.classifier_updates, 256), rng)
+        fit(self.classifier, 1e-2, batches, loss)  # Alg. 2, line 9
+
+    def reward_range(self) -> tuple[float, float]:
+        """The known rewards, with room on both sides for new ones."""
+        low, high = self.rewards.min().item(), self.rewards.max().item()
+        margin = (high - low) / 2 + USUAL_DEVIATIONS * self.deviations.max().item()
+        return low - margin, high + margin
+
+
+def squared_distances(points: Tensor, others: Tensor) -> Tensor:
+    return points.square().sum(-1, keepdim=True) + others.square().sum(1) - 2 * points @ others.T
+
+
+def contrastive_loss(embedded: Tensor, rewards: Tensor, args: Args) -> Tensor:
+    """Section 5.1's loss, in expectation over a batch's choices of the like state S' and of the unlike states."""
+    distances = squared_distances(embedded, embedded)  # [state, other]
+    unlike = (rewards[:, None] - rewards).abs() >= args.reward_proximity
+    near = (distances * ~unlike).sum(1) / ((~unlike).sum(1) - 1).clamp(min=1)  # less the state itself
+    weights = unlike / unlike.sum(1, keepdim=True).clamp(min=1)
+    far = (weights * distances).sum(1)
+    variance = (weights * (distances - far[:, None]).square()).sum(1)
+    return (near + (args.beta - args.negatives * far).square() + args.negatives * variance).mean()
+
+
+def fit(network: nn.Module, lr: float, batches: np.ndarray, loss: Callable[[np.ndarray], Tensor]) -> None:
+    """One Adam step for each batch of indices, at a rate that falls to zero."""
+    optimiser = torch.optim.Adam(network.parameters(), lr, fused=True)
+    decay = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, len(batches))
+    for batch in batches:
+        optimiser.zero_grad()
+        require_finite(loss(batch)).backward()
+        optimiser.step()
+        decay.step()
+
+
+def draw_evenly(groups: np.ndarray, shape: tuple[int, ...], rng: Generator) -> np.ndarray:
+    """Indices that give every group the same share, except that a handful of outliers is not blown up to one."""
+    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    weights = 1 / np.maximum(sizes, 0.003 * len(groups))[group]
+    return rng.choice(len(groups), shape, p=weights / weights.sum())
+
+
+def robust_std(errors: np.ndarray) -> float:
+    """A standard deviation that ignores outliers, such as frames on a region's boundary."""
+    return 1.4826 * float(np.median(np.abs(errors)))
+
+
+def denoise(points: np.ndarray, rewards: np.ndarray, trusted: np.ndarray) -> np.ndarray:
+    """Swap each reward for the median of its trusted neighbours', if noise can explain the difference."""
+    _, neighbours = KDTree(points[trusted]).query(points, range(1, min(15, trusted.sum()) + 1))
+    typical = np.median(rewards[trusted][neighbours], 1)
+    return np.where(np.abs(rewards - typical) < USUAL_DEVIATIONS * robust_std(rewards - typical), typical, rewards)
+
+
+class Clustering(NamedTuple):
+    centres: np.ndarray  # [cluster, embedding]
+    rewards: np.ndarray  # each cluster's usual one
+    deviations: np.ndarray  # and its standard deviation
+    members: np.ndarray  # the cluster of each point in the sample
+
+
+def k_means(count: int, points: np.ndarray, rewards: np.ndarray, sample: np.ndarray) -> Clustering:
+    """Cluster a sample of the points. A cluster's reward is read from the half of all its points nearest the centre."""
+    fitted = KMeans(count, n_init=5, random_state=0).fit(points[sample])
+    cluster, distance = fitted.predict(points), fitted.transform(points).min(1)
+    cores = [rewards[(cluster == k) & (distance <= np.median(distance[cluster == k]))] for k in range(count)]
+    deviations = np.array([max(robust_std(core - np.median(core)), MIN_DEVIATION) for core in cores])
+    return Clustering(fitted.cluster_centers_, np.array(list(map(np.median, cores))), deviations, cluster[sample])
+
+
+def choose_clustering(points: np.ndarray, rewards: np.ndarray, sample: np.ndarray, args: Args) -> Clustering:
+    """The best silhouette among the clusterings whose clusters all differ in reward, or else a single cluster."""
+    most = min(MAX_PARTIAL_MODELS, len(np.unique(points[sample], axis=0)))
+    single, *found = (k_means(count, points, rewards, sample) for count in range(1, most + 1))
+    distinct = [each for each in found if np.diff(np.sort(each.rewards)).min() >= args.reward_proximity]
+    return max(distinct, key=lambda each: silhouette_score(points[sample], each.members), default=single)
+
+
+class Detector:
+    """A sequential test (CUSUM) of "cluster k's reward is now r", for every cluster and a grid of candidates r.
+
+    It competes with "the reward is one that some cluster is known to give". A frame on a region's boundary can fall in
+    the wrong cluster for as long as the arm stays there, but its reward is a known one, so it is never evidence.
+    """
+
+    CANDIDATES = 128
+    MOST_PER_STEP = 2.0  # nats; a few outliers cannot raise an alarm
+    CORE = 0.05  # only frames this close to a centre are weighed
+    DRIFT = 0.1  # nats; evidence fades unless it is renewed
+
+    def __init__(self, args: Args, device: torch.device) -> None:
+        self.threshold = args.alarm_threshold
+        self.evidence = torch.zeros(MAX_PARTIAL_MODELS, self.CANDIDATES, device=device)
+
+    def changed_cluster(
+        self, partition: Partition, embedded: Tensor, rewards: Tensor, labels: np.ndarray
+    ) -> int | None:
+        """The one whose evidence these transitions bring to the threshold, if any. The test then starts afresh."""
+        distances, clusters = partition.distances(embedded).min(1)  # Alg. 1, line 17: the nearest centre
+        candidates = torch.linspace(*partition.reward_range(), self.CANDIDATES, device=rewards.device)
+        to_known = (rewards[:, None] - partition.rewards).square().amin(1, keepdim=True)
+        to_new = (rewards[:, None] - candidates).square()  # [env, candidate]
+        log_ratio = (to_known - to_new) / (2 * partition.deviations[clusters, None].square())
+        most = self.MOST_PER_STEP * rewards.new_tensor(labels == UNASSIGNED)[:, None]  # only anomalies add evidence
+        nats = log_ratio.clamp(min=-self.MOST_PER_STEP).minimum(most) - self.DRIFT
+        self.evidence.index_add_(0, clusters, nats * (distances < self.CORE)[:, None]).clamp_(min=0)
+        strongest, changed = self.evidence.amax(1).max(0)
+        if strongest < self.threshold:
+            return None
+        self.evidence.zero_()
+        return int(changed)
+
+
+# ---------- Replay
+
+
+class Batch(NamedTuple):
+    frames: Tensor  # [time, batch, channel, side, side]
+    actions: Tensor  # [time, batch, action]
+    rewards: Tensor  # [time, batch]
+    labels: Tensor  # [time, batch]: the partial model whose head learns the reward, if any
+
+
+class Replay:
+    """Every frame of the run, stored once, with the action that *led to* it and the reward earned *on reaching* it.
+
+    An episode's first frame has neither. Environments take turns, so frame i is followed by frame i + num_envs.
+    This is m_np, and it holds each partial model's index list (IL).
+    """
+
+    def __init__(self, args: Args, context: Context) -> None:
+        self.args, self.size, shape = args, 0, (context.capacity,)
+        self.frames = context.zeros(shape + context.observation_shape, np.uint8)
+        self.actions = context.zeros((*shape, context.action_size), np.float32)
+        self.rewards = context.zeros(shape, np.float32)
+        self.times = context.zeros(shape, np.int32)  # actions since the episode's start
+        self.early = array("q")  # the indices of the frames that are early in their episodes
+        self.labels = context.zeros(shape, np.int8)
+        self.lists, self.classified = [array("q") for _ in range(MAX_PARTIAL_MODELS)], 0
+
+    def latest(self) -> np.ndarray:
+        return np.arange(self.size - self.args.num_envs, self.size)
+
+    def add(self, new: Transitions) -> None:
+        times = np.where(new.episode_start, 0, self.times[self.latest()] + 1)
+        self.size += len(times)
+        latest = self.latest()
+        self.frames[latest] = new.next_observations
+        self.actions[latest], self.rewards[latest], self.times[latest] = new.actions, new.rewards, times
+        self.early.extend(latest[times < OPENING_LENGTH].tolist())
+        self.labels[latest] = UNASSIGNED
+
+    def unclassified(self) -> np.ndarray:
+        return self.classified + np.flatnonzero(self.times[self.classified : self.size])  # first frames have no reward
+
+    def assign(self, labels: np.ndarray) -> None:
+        """Put each transition that has not been classified on the list of its label, if it has one."""
+        indices, self.classified = self.unclassified(), self.size
+        self.labels[indices] = labels
+        for label, members in enumerate(self.lists):
+            members.extend(indices[labels == label].tolist())
+
+    def clear(self, label: int) -> None:
+        self.labels[np.array(self.lists[label])] = UNASSIGNED
+        self.lists[label] = array("q")
+
+    def sequences(self, indices: np.ndarray, following: Any) -> np.ndarray:
+        """Indices, [time, batch], of sequences in which so many frames follow each of these, if its episode allows."""
+        stride, span = self.args.num_envs, self.args.sequence_length - 1
+        ends = indices + stride * np.maximum(following, span - self.times[indices])
+        ends = np.minimum(ends, self.latest()[indices % stride])
+        while (crossing := self.times[ends] < span).any():  # step back to the end of the episode before
+            ends -= stride * crossing * (self.times[ends] + 1)
+        return ends + stride * np.arange(-span, 1)[:, None]
+
+    def sample(self, rng: Generator) -> np.ndarray:
+        """Sequences round frames drawn from each list in turn, but for the share from early in episodes."""
+        early = rng.choice(self.early, round(self.args.opening_share * self.args.batch_size))
+        lists = [members for members in self.lists if members] or [self.early]
+        turns = np.resize(rng.permutation(len(lists)), self.args.batch_size - len(early))
+        indices = np.array([*early, *(lists[k][rng.integers(len(lists[k]))] for k in turns)])
+        return self.sequences(indices, rng.integers(self.args.sequence_length, size=len(indices)))
+
+
+# ---------- Networks
 
 
 def mlp(inputs: int, widths: list[int], layer_norm: bool, outputs: int = 0) -> nn.Sequential:
@@ -211,8 +444,10 @@ def mlp(inputs: int, widths: list[int], layer_norm: bool, outputs: int = 0) -> n
     return layers.append(nn.Linear([inputs, *widths][-1], outputs)) if outputs else layers
 
 
-def frame_encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -> tuple[nn.Sequential, int]:
+def encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -> tuple[nn.Sequential, int]:
     """Four convolutions, unless `depth` is 0, then an MLP. Also returns the size of its output."""
+    if depth and args.frame_size != 64:
+        raise UserError("convolutions need --frame-size 64")
     layers = nn.Sequential()
     for before, after in pairwise([args.channels, depth, 2 * depth, 4 * depth, 8 * depth] if depth else []):
         layers.extend([nn.Conv2d(before, after, 4, 2), nn.ELU()])  # 64 → 31 → 14 → 6 → 2 pixels
@@ -221,125 +456,82 @@ def frame_encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -
     return layers, outputs or [flat, *widths][-1]
 
 
-class Spread(nn.ConvTranspose2d):
-    """A transposed convolution of a 1×1 image is a matrix product, and is much faster as one."""
-
-    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        kernels: Any = self.weight.permute(0, 2, 3, 1)  # [input, row, column, channel]
-        return ((input.flatten(1) @ kernels.flatten(1)).unflatten(1, kernels.shape[1:]) + self.bias).permute(0, 3, 1, 2)
-
-
-def frame_decoder(args: Args, inputs: int) -> nn.Sequential:
+def decoder(args: Args, inputs: int) -> nn.Sequential:
     depth, widths = args.cnn_depth, [args.coder_width] * args.coder_layers
     shape = (32 * depth, 1, 1) if depth else (args.channels, args.frame_size, args.frame_size)
     layers = nn.Sequential(mlp(inputs, widths, args.layer_norm, math.prod(shape)), nn.Unflatten(1, shape))
     if depth:  # 1 → 5 → 13 → 30 → 64 pixels
-        layers.extend([Spread(32 * depth, 4 * depth, 5, 2), nn.ELU()])
-        layers.extend([nn.ConvTranspose2d(4 * depth, 2 * depth, 5, 2), nn.ELU()])
-        layers.extend([nn.ConvTranspose2d(2 * depth, depth, 6, 2), nn.ELU()])
+        for before, after, kernel in [(32, 4, 5), (4, 2, 5), (2, 1, 6)]:
+            layers.extend([nn.ConvTranspose2d(before * depth, after * depth, kernel, 2), nn.ELU()])
         layers.append(nn.ConvTranspose2d(depth, args.channels, 6, 2))
     return layers
 
 
-def upload(values: Any, device: torch.device) -> Tensor:
-    return torch.as_tensor(values).to(device, non_blocking=True)
-
-
-class Pixels(nn.Module):
-    """Turns the environment's frames into the replay's bytes, and those into the networks' input."""
-
-    centre: Tensor
-
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        self.size, self.scale = args.frame_size, args.pixel_scale
-        self.register_buffer("centre", torch.full((args.channels, self.size, self.size), 127.5))
-
-    def shrink(self, frames: np.ndarray) -> np.ndarray:
-        """[env, 64, 64, 3] → [env, channel, size, size]"""
-        side, mode = frames.shape[1], "L" if len(self.centre) == 1 else "RGB"
-        column = np.asarray(Image.fromarray(frames.reshape(-1, side, 3)).convert(mode).reduce(side // self.size))
-        return column.reshape(len(frames), self.size, self.size, -1).transpose(0, 3, 1, 2).copy()
-
-    def forward(self, frames: np.ndarray | Tensor) -> Tensor:
-        return upload(frames, self.centre.device).float().sub_(self.centre).div_(self.scale)
-
-
 class RSSM(nn.Module):
-    """The recurrent state-space model. A state is the GRU's memory h followed by the latents z."""
+    """The recurrent state-space model. A state is the GRU's memory h followed by the categorical latents z."""
 
-    def __init__(self, args: Args, action_size: int, embedded_size: int) -> None:
+    def __init__(self, args: Args, action_size: int, encoded_size: int) -> None:
         super().__init__()
         hidden, stochastic = args.recurrent_size, args.latents * args.classes
         self.sizes, self.classes = [hidden, stochastic], args.classes
         self.inputs = mlp(stochastic + action_size, [hidden], args.layer_norm)
         self.gates = nn.Sequential(nn.Linear(2 * hidden, 3 * hidden), nn.LayerNorm(3 * hidden))
         self.prior = mlp(hidden, [hidden], args.layer_norm, stochastic)
-        self.posterior = mlp(hidden + embedded_size, [hidden], args.layer_norm, stochastic)
+        self.posterior = mlp(hidden + encoded_size, [hidden], args.layer_norm, stochastic)
 
-    def remember(self, state: Tensor, action: Tensor) -> Tensor:
+    def recur(self, states: Tensor, actions: Tensor) -> Tensor:
         """The next h: a GRU with layer normalisation, biased towards keeping its memory."""
-        memory, latent = state.split(self.sizes, -1)
-        inputs = self.inputs(torch.cat([latent, action], -1))
+        memory, latents = states.split(self.sizes, -1)
+        inputs = self.inputs(torch.cat([latents, actions], -1))
         reset, candidate, update = self.gates(torch.cat([inputs, memory], -1)).chunk(3, -1)
         return memory.lerp(torch.tanh(reset.sigmoid() * candidate), (update - 1).sigmoid())
 
-    def sample(self, output: Tensor) -> Tensor:
-        """One-hot samples whose gradient is that of their probabilities (straight-through)."""
-        probabilities = output.unflatten(-1, (-1, self.classes)).softmax(-1)
+    def sample(self, logits: Tensor) -> Tensor:
+        """Straight-through one-hot samples, several times faster than torch.distributions' own."""
+        probabilities = logits.unflatten(-1, (-1, self.classes)).softmax(-1)
         fixed = probabilities.detach()
-        passed = fixed.cumsum(-1)[..., :-1] < torch.rand_like(fixed[..., :1])  # the inverse of the distribution
-        one_hot = torch.zeros_like(fixed).scatter_(-1, passed.sum(-1, keepdim=True), 1.0)
-        return (probabilities + (one_hot - fixed)).flatten(-2)
+        drawn = (fixed.cumsum(-1)[..., :-1] < torch.rand_like(fixed[..., :1])).sum(-1, keepdim=True)
+        return (probabilities + (torch.zeros_like(fixed).scatter_(-1, drawn, 1.0) - fixed)).flatten(-2)
 
-    def observe(
-        self, state: Tensor, action: Tensor, embedded: Tensor, blind: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The next state given the frame that followed the action, and the posterior network's output."""
-        memory = self.remember(state, action)
-        output = self.posterior(torch.cat([memory, embedded], -1))
+    def observe(self, states: Tensor, actions: Tensor, encoded: Tensor, blind: Any = None) -> tuple[Tensor, Tensor]:
+        """The next states given the frames that followed, and the posterior's logits, or where `blind` the prior's."""
+        memory = self.recur(states, actions)
+        logits = self.posterior(torch.cat([memory, encoded], -1))
         if blind is not None:
-            output = self.prior(memory).where(blind, output)
-        return torch.cat([memory, self.sample(output)], -1), output
+            logits = self.prior(memory).where(blind, logits)
+        return torch.cat([memory, self.sample(logits)], -1), logits
 
-    def imagine(self, state: Tensor, action: Tensor) -> Tensor:
-        """The next state without a frame."""
-        memory = self.remember(state, action)
+    def imagine(self, states: Tensor, actions: Tensor) -> Tensor:
+        memory = self.recur(states, actions)
         return torch.cat([memory, self.sample(self.prior(memory))], -1)
 
 
-class PartialWorldModel(nn.Module):
-    """One body shared by all partial models, a reward head for each, and a gate that tells whose state this is."""
+class WorldModel(nn.Module):
+    """m_p (Alg. 1, line 7): one body, n reward heads, and a gate to weigh them. Nothing terminates, so no th."""
 
     def __init__(self, args: Args, action_size: int) -> None:
         super().__init__()
-        self.encoder, embedded_size = frame_encoder(args, args.cnn_depth, [args.coder_width] * args.coder_layers)
-        self.rssm = RSSM(args, action_size, embedded_size)
+        self.encoder, encoded_size = encoder(args, args.cnn_depth, [args.coder_width] * args.coder_layers)
+        self.rssm = RSSM(args, action_size, encoded_size)
         self.state_size = size = sum(self.rssm.sizes)
-        self.decoder = frame_decoder(args, size)
-        # Discovery decides how many of the heads, and of the gate's outputs, are used.
-        self.reward_heads = nn.ModuleList(
-            mlp(size, [args.head_width] * args.head_layers, args.layer_norm, 1) for _ in range(args.max_partial_models)
+        self.decoder = decoder(args, size)
+        self.reward_heads = nn.ModuleList(  # the first n are used
+            mlp(size, [args.head_width] * args.head_layers, args.layer_norm, 1) for _ in range(MAX_PARTIAL_MODELS)
         )
-        self.gate = mlp(size, [args.width] * args.layers, args.layer_norm, args.max_partial_models)
+        self.gate = mlp(size, [args.width] * args.layers, args.layer_norm, MAX_PARTIAL_MODELS)
 
     def observe(self, frames: Tensor, actions: Tensor, blind: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Filter sequences from an empty state. Returns the states and the posterior's outputs, [time, batch, ...].
-
-        Where `blind`, [time, batch, 1], is true, the prior stands in for the posterior.
-        """
-        embedded = self.encoder(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
-        state, states, outputs = embedded.new_zeros(frames.shape[1], self.state_size), [], []
-        for time, (action, seen) in enumerate(zip(actions, embedded, strict=True)):
-            state, posterior = self.rssm.observe(state, action, seen, None if blind is None else blind[time])
-            states.append(state)
-            outputs.append(posterior)
-        return torch.stack(states), torch.stack(outputs)
+        """Filter sequences from an empty state. Returns the states and the posterior's outputs, [time, batch, ...]."""
+        encoded = self.encoder(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
+        steps = [(encoded.new_zeros(frames.shape[1], self.state_size), encoded)]
+        for inputs in zip(actions, encoded, [None] * len(frames) if blind is None else blind, strict=True):
+            steps.append(self.rssm.observe(steps[-1][0], *inputs))
+        states, posteriors = zip(*steps[1:], strict=True)
+        return torch.stack(states), torch.stack(posteriors)
 
     def heads(self, states: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """Each partial model's reward and the gate's logit for it, both [..., count]."""
-        rewards = torch.cat([self.reward_heads[index](states) for index in range(count)], -1)
-        return rewards, self.gate(states)[..., :count]
+        return torch.cat([self.reward_heads[k](states) for k in range(count)], -1), self.gate(states)[..., :count]
 
     def reward(self, states: Tensor, count: int) -> Tensor:
         rewards, logits = self.heads(states, count)
@@ -347,938 +539,265 @@ class PartialWorldModel(nn.Module):
 
 
 class TruncatedNormal:
-    """A normal distribution cut to the action range [-1, 1], made from the actor's output."""
+    """A normal distribution cut to the action range [-1, 1], made from the actor's outputs. torch has none."""
 
-    def __init__(self, output: Tensor) -> None:
-        mean, std = output.chunk(2, -1)
-        self.mode, self.std = mean.tanh(), 2 * (std / 2).sigmoid() + 0.1
-        self.low, self.high = (-1 - self.mode) / self.std, (1 - self.mode) / self.std
-        self.below = torch.special.ndtr(self.low)
-        self.mass = torch.special.ndtr(self.high) - self.below
+    def __init__(self, outputs: Tensor) -> None:
+        mean, std = outputs.chunk(2, -1)
+        self.normal = Normal(mean.tanh(), 2 * (std / 2).sigmoid() + 0.1, validate_args=False)  # which would wait
+        self.bounds = torch.stack([-torch.ones_like(mean), torch.ones_like(mean)])
+        self.below, above = self.normal.cdf(self.bounds)
+        self.mass = above - self.below
 
     def sample(self) -> Tensor:
-        """Differentiable in the mode and the deviation."""
-        quantile = self.below + self.mass * torch.rand_like(self.mass)
-        return (self.mode + self.std * torch.special.ndtri(quantile.clamp(1e-6, 1 - 1e-6))).clamp(-1, 1)
+        """Differentiable in the mean and the deviation."""
+        quantiles = self.below + self.mass * torch.rand_like(self.mass)
+        return self.normal.icdf(quantiles.clamp(1e-6, 1 - 1e-6)).clamp(-1, 1)
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        scale = math.sqrt(2 * math.pi) * self.std * self.mass
-        return -(((actions - self.mode) / self.std).square() / 2 + scale.log()).sum(-1)
+        return (self.normal.log_prob(actions) - self.mass.log()).sum(-1)
 
     def entropy(self) -> Tensor:
-        low, high = (bound * (-bound.square() / 2).exp() / math.sqrt(2 * math.pi) for bound in (self.low, self.high))
-        return ((math.sqrt(2 * math.pi * math.e) * self.std * self.mass).log() + (low - high) / (2 * self.mass)).sum(-1)
+        low, high = (self.bounds - self.normal.mean) * self.normal.log_prob(self.bounds).exp()
+        return (self.normal.entropy() + self.mass.log() + (low - high) / (2 * self.mass)).sum(-1)
 
 
-class Behaviour(nn.Module):
-    def __init__(self, args: Args, state_size: int, action_size: int) -> None:
-        super().__init__()
-        self.actor = mlp(state_size, [args.width] * args.layers, args.layer_norm, 2 * action_size)
-        self.critic = mlp(state_size, [args.width] * args.layers, args.layer_norm, 1)
+class Behaviour:
+    def __init__(self, args: Args, state_size: int, action_size: int, device: torch.device) -> None:
+        self.actor = mlp(state_size, [args.width] * args.layers, args.layer_norm, 2 * action_size).to(device)
+        self.critic = mlp(state_size, [args.width] * args.layers, args.layer_norm, 1).to(device)
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
+        self.optimisers, self.updates = [adam(self.actor, args.actor_lr), adam(self.critic, args.critic_lr)], 0
 
 
-# ------------------------------------------------------------------------------------------------------------ Replay
-
-UNFILED = -1  # the label of a step whose frame is learned from, but whose reward is not
-
-
-def pick(frames: Tensor, index: Any) -> Tensor:
-    """`frames[index]`, wherever the frames are kept, and a whole frame at a time."""
-    flat = np.ravel_multi_index(index if isinstance(index, tuple) else (index,), frames.shape[:-3])
-    return frames.flatten(0, -4).index_select(0, upload(flat.ravel(), frames.device)).unflatten(0, flat.shape)
+def adam(network: nn.Module, lr: float) -> torch.optim.AdamW:
+    return torch.optim.AdamW(network.parameters(), lr, eps=ADAM_EPSILON, weight_decay=WEIGHT_DECAY / lr, fused=True)
 
 
-def mean_frame(frames: Tensor) -> Tensor:
-    """In parts, because a sum converts all its bytes first."""
-    frames = frames.flatten(0, -4)
-    return sum((part.sum(0) for part in frames.split(256)), frames.new_zeros(())).double() / len(frames)
+def descend(loss: Tensor, *optimisers: torch.optim.Optimizer) -> None:
+    loss.backward()
+    for optimiser in optimisers:
+        nn.utils.clip_grad_norm_(optimiser.param_groups[0]["params"], MAX_GRAD_NORM, foreach=True)
+        optimiser.step()
+        optimiser.zero_grad()
 
 
-class Batch(NamedTuple):
-    frames: Tensor  # [time, batch, channel, size, size]
-    actions: Tensor  # [time, batch, action]
-    rewards: Tensor  # [time, batch]
-    labels: Tensor  # [time, batch]
-
-
-class Replay:
-    """Every step of the run, stored once, and for each label the list of the steps that have it.
-
-    Arrays are [row, env]. A row holds a frame, the action that *led to* it and the reward earned *on reaching* it. An
-    episode's first row has neither. Reacher's episodes all end together, so they share their first rows.
-    """
-
-    def __init__(self, args: Args, capacity: int, action_size: int, zeros: Callable) -> None:
-        self.args, shape = args, (capacity, args.num_envs)
-        self.frames = torch.as_tensor(zeros((*shape, args.channels, args.frame_size, args.frame_size), np.uint8))
-        self.actions = np.zeros((*shape, action_size), np.float32)
-        self.rewards = np.zeros(shape, np.float32)
-        self.labels = np.full(shape, UNFILED, np.int8)
-        self.size = 0
-        self.first_rows: list[int] = []
-        self.saved_sizes = [0]  # where the files of saved rows begin and end
-        self.forget_lists()
-
-    def add(self, frames: np.ndarray, actions: np.ndarray, rewards: np.ndarray, first: bool) -> None:
-        if first:
-            self.first_rows.append(self.size)
-        self.frames[self.size] = upload(frames, self.frames.device)
-        self.actions[self.size], self.rewards[self.size] = actions, rewards
-        self.size += 1
-
-    def forget_lists(self) -> None:
-        """Call after changing the labels of past rows: the lists are then made again from the labels."""
-        self.lists: dict[int, array] = {}  # label: row × num_envs + env, for each of its steps
-        self.listed_rows = 0
-
-    def extend_lists(self) -> None:
-        for first, end in pairwise([*self.first_rows, self.size]):
-            if end > self.listed_rows and end - first >= self.args.sequence_length:  # else too short, at least yet
-                start = max(first, self.listed_rows)
-                labels = self.labels[start:end].ravel()
-                for label in set(labels.tolist()) - {UNFILED}:
-                    steps = start * self.args.num_envs + np.flatnonzero(labels == label)
-                    self.lists.setdefault(label, array("q")).extend(steps.tolist())
-                self.listed_rows = end
-
-    def sample(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Rows, [time, batch], and environments, [batch], of sequences that are each built round one step."""
-        self.extend_lists()
-        if not self.lists:
-            raise envs.UserError("no filed step lies in an episode as long as --sequence-length: raise --random-steps")
-        num_envs, length = self.args.num_envs, self.args.sequence_length
-        bounds = np.array([*self.first_rows, self.size])  # of the episodes
-
-        openings = round(self.args.opening_share * count)
-        long_enough = rng.choice(np.flatnonzero(np.diff(bounds) >= length), openings)
-        first, end = bounds[long_enough] * num_envs, bounds[long_enough + 1] * num_envs
-        steps = rng.integers(first, np.minimum(end, first + self.args.opening_length * num_envs)).tolist()
-        for label in np.resize(rng.permutation(sorted(self.lists)), count - openings):  # each list in turn
-            steps.append(self.lists[label][rng.integers(len(self.lists[label]))])
-
-        row, env = np.divmod(steps, num_envs)
-        episode = np.searchsorted(bounds, row, "right") - 1
-        start = np.clip(row - rng.integers(length, size=count), bounds[episode], bounds[episode + 1] - length)
-        return start + np.arange(length)[:, None], env
-
-    def save(self, run: envs.Run) -> dict[str, Any]:
-        """Rows never change, so each is written once. Returns the rest, for the checkpoint."""
-        if self.size > (start := self.saved_sizes[-1]):
-            new = {name: getattr(self, name)[start : self.size] for name in ("frames", "actions", "rewards")}
-            run.save_arrays(f"replay/{start:09}.npz", new | {"frames": new["frames"].cpu().numpy()})
-            self.saved_sizes.append(self.size)
-        labels = torch.tensor(self.labels[: self.size])
-        return {"labels": labels, "first_rows": self.first_rows, "saved_sizes": self.saved_sizes}
-
-    def load(self, run: envs.Run, saved: dict[str, Any]) -> None:
-        self.first_rows, self.saved_sizes, self.size = saved["first_rows"], saved["saved_sizes"], len(saved["labels"])
-        self.labels[: self.size] = saved["labels"].numpy()
-        for start, end in pairwise(self.saved_sizes):
-            with run.archive(f"replay/{start:09}.npz") as file:
-                for name, rows in np.load(file).items():
-                    torch.as_tensor(getattr(self, name))[start:end] = torch.from_numpy(rows)
-
-
-# ------------------------------------------------------------------------------------------------------ Optimisation
-
-
-def require_finite(values: Tensor) -> Tensor:
-    if not values.isfinite().all():
-        raise FloatingPointError("a loss, weight or embedding is not finite. The last checkpoint is kept")
-    return values
-
-
-def laid_out(weight: Tensor, gradient: Tensor) -> Tensor:
-    """The fused step pairs the two up by their place in memory."""
-    return gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
-
-
-@torch.no_grad()
-def adam_step(weights: list, gradients: list, state: list, lr: float, epsilon: float, decay: float) -> None:
-    """`decay` is the share of each weight to remove, whatever the learning rate."""
-    means, squares, steps = ([moments[name] for moments in state] for name in ("exp_avg", "exp_avg_sq", "step"))
-    traced = torch.compiler.is_compiling()  # the compiler does its own fusing
-    how: dict[str, Any] = dict(fused=not traced, foreach=traced, capturable=traced, amsgrad=False, maximize=False)
-    rule: dict[str, Any] = dict(beta1=0.9, beta2=0.999, eps=epsilon, weight_decay=decay / lr)
-    adam(weights, gradients, means, squares, [], steps, lr=lr, decoupled_weight_decay=True, **how, **rule)
-
-
-class Adam:
-    """torch's Adam in its functional form, since an optimiser object would cut a compiled update into pieces."""
-
-    def __init__(self, args: Args, rates: dict[nn.Module, float]) -> None:
-        self.args, self.rates = args, list(rates.values())
-        self.weights = [weight for network in rates for weight in network.parameters()]
-        self.owners = [owner for owner, network in enumerate(rates) for _ in network.parameters()]
-        self.state = [
-            {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight), "step": weight.new_zeros(())}
-            for weight in self.weights
-        ]
-        for moments in self.state:
-            for tensor in moments.values():
-                torch._dynamo.mark_static_address(tensor)  # so that a CUDA graph may change it in place
-
-    def descend(self, *losses: Tensor) -> None:
-        """One clipped step of each network on a loss of its own. Frozen and unused weights are left alone."""
-        args = self.args
-        for owner, (loss, lr) in enumerate(zip(losses, self.rates, strict=True)):
-            free = [i for i, weight in enumerate(self.weights) if weight.requires_grad and self.owners[i] == owner]
-            found = torch.autograd.grad(loss, [self.weights[i] for i in free], allow_unused=True)
-            used = {i: laid_out(self.weights[i], each) for i, each in zip(free, found, strict=True) if each is not None}
-            scale = (args.max_grad_norm / (nn.utils.get_total_norm([*used.values()]) + 1e-6)).clamp(max=1)
-            weights, gradients = [self.weights[i] for i in used], list(torch._foreach_mul([*used.values()], scale))
-            adam_step(weights, gradients, [self.state[i] for i in used], lr, args.adam_epsilon, args.weight_decay)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"state": dict(enumerate(self.state))}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Weights that it leaves out start afresh."""
-        for index, moments in enumerate(self.state):
-            for name, tensor in moments.items():
-                tensor.copy_(torch.as_tensor(saved["state"].get(index, {}).get(name, 0)))
-
-
-def compiled(function: Callable, args: Args, device: torch.device) -> Callable:
-    """With --compile one graph, gradients and Adam included, which a GPU replays with a single launch."""
+def compiled(function: Callable, args: Args) -> Callable:
+    """With --compile, the function and its gradient each become one CUDA graph."""
     if not args.compile:
         return function
-    torch._dynamo.config.trace_autograd_ops = True
-    torch._dynamo.config.recompile_limit = 256  # each network, batch size and set of frozen weights has its own graph
-    mode = "reduce-overhead" if device.type == "cuda" else None
-    return torch.compile(function, mode=mode, fullgraph=True, dynamic=False)
+    torch._dynamo.config.recompile_limit = 256  # a graph for each shape and set of frozen weights
+    graph = torch.compile(function, mode="reduce-overhead", fullgraph=True, dynamic=False)
+
+    def call(*inputs: Any) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()
+        return tree_map(Tensor.clone, graph(*inputs))  # a CUDA graph overwrites its outputs
+
+    return call
 
 
-def fit(network: nn.Module, lr: float, batches: np.ndarray, loss: Callable[[np.ndarray], Tensor]) -> None:
-    """One Adam step per batch, at a rate that falls to zero."""
-    optimiser = torch.optim.Adam(network.parameters(), lr, fused=True)
-    decay = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, len(batches))
-    for batch in batches:
-        optimiser.zero_grad()
-        require_finite(loss(batch)).backward()
-        optimiser.step()
-        decay.step()
+# ---------- Losses
 
 
-# ---------------------------------------------------------------------------------------------------- Partial models
-
-MIN_DEVIATION = 0.1  # of a cluster's reward, so that noise-free rewards have a likelihood too
-USUAL_DEVIATIONS = 3.5  # a reward further than this from its cluster's is anomalous
-EMBEDDING_NATS = 10.0  # the log-odds for a cluster at its centre, before the reward is seen
-
-
-def draw_evenly(groups: np.ndarray, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
-    """Indices that give every group the same share, except that a handful of outliers is not blown up to one."""
-    _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    weights = 1 / np.maximum(sizes, 0.003 * len(groups))[group]
-    return rng.choice(len(groups), shape, p=weights / weights.sum())
-
-
-def robust_std(errors: np.ndarray) -> float:
-    """A standard deviation that ignores outliers, such as frames on a region's rim."""
-    return 1.4826 * float(np.median(np.abs(errors)))
-
-
-def denoise(points: np.ndarray, rewards: np.ndarray, trusted: np.ndarray) -> np.ndarray:
-    """Swap each reward for the median of its trusted neighbours', if noise can explain the difference."""
-    _, neighbours = scipy.spatial.KDTree(points[trusted]).query(points, range(1, min(15, trusted.sum()) + 1))
-    typical = np.median(rewards[trusted][neighbours], 1)
-    return np.where(np.abs(rewards - typical) < USUAL_DEVIATIONS * robust_std(rewards - typical), typical, rewards)
-
-
-class Clustering(NamedTuple):
-    centres: np.ndarray  # [cluster, embedding]
-    levels: np.ndarray  # the reward that each pays
-    deviations: np.ndarray  # and its standard deviation
-    members: np.ndarray  # the cluster of each point in the sample
-
-
-def k_means(count: int, points: np.ndarray, rewards: np.ndarray, sample: np.ndarray) -> Clustering:
-    """Cluster a sample of the points. A cluster's reward is read from the half of all its points nearest the centre."""
-    from sklearn.cluster import KMeans  # it takes a second to import, which --help is spared
-
-    fitted = KMeans(count, n_init=5, random_state=0).fit(points[sample])
-    cluster, distance = fitted.predict(points), fitted.transform(points).min(1)
-    cores = [rewards[(cluster == k) & (distance <= np.median(distance[cluster == k]))] for k in range(count)]
-    deviations = [max(robust_std(core - np.median(core)), MIN_DEVIATION) for core in cores]
-    levels = [np.median(core) for core in cores]
-    return Clustering(fitted.cluster_centers_, np.array(levels), np.array(deviations), cluster[sample])
-
-
-def choose_clustering(points: np.ndarray, rewards: np.ndarray, sample: np.ndarray, args: Args) -> Clustering:
-    """The best silhouette among the clusterings whose clusters all pay differently, or else a single cluster."""
-    from sklearn.metrics import silhouette_score
-
-    most = min(args.max_partial_models, len(np.unique(points[sample], axis=0)), len(sample) - 1)
-    found = (k_means(count, points, rewards, sample) for count in range(2, most + 1))
-    distinct = [each for each in found if np.diff(np.sort(each.levels)).min() >= args.reward_proximity]
-    single = k_means(1, points, rewards, sample)
-    return max(distinct, key=lambda each: silhouette_score(points[sample], each.members), default=single)
-
-
-class Partition(nn.Module):
-    """Algorithm 2: which states belong together, and which rewards each cluster of them is known to pay."""
-
-    centres: Tensor  # CC, as in Clustering; the first `count` rows are in use
-    levels: Tensor
-    deviations: Tensor
-
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        self.args, most, size = args, args.max_partial_models, args.embedding_size
-        self.count = 0  # n, once discovered
-        self.embedding, _ = frame_encoder(args, args.embedding_cnn_depth, [args.embedding_width, 64], size)  # E
-        self.classifier = mlp(size + 1, [64, 64], True, 1 + most)  # C; its class 0 is "anomalous"
-        self.register_buffer("centres", torch.zeros(most, size))
-        self.register_buffer("levels", torch.zeros(most))
-        self.register_buffer("deviations", torch.ones(most))
-
-    @torch.no_grad()
-    def embed(self, frames: Callable[[np.ndarray], Tensor], steps: np.ndarray) -> Tensor:
-        chunks = np.split(steps, range(256, len(steps), 256))
-        return require_finite(torch.cat([self.embedding(frames(chunk)) for chunk in chunks]))
-
-    def distances(self, embedded: Tensor) -> Tensor:
-        """Squared, to each centre, in units of what the contrastive loss asks of unlike states: [step, cluster]."""
-        return (embedded[:, None] - self.centres[: self.count]).square().sum(-1) * self.args.negatives / self.args.beta
-
-    def logits(self, embedded: Tensor, rewards: Tensor) -> Tensor:
-        return self.classifier(torch.cat([embedded, rewards[:, None]], -1))[:, : 1 + self.count]
-
-    @torch.no_grad()
-    def classify(self, embedded: Tensor, rewards: Tensor) -> Tensor:
-        """C(E(S), R): a cluster, or UNFILED for an anomaly. A lone model takes everything."""
-        labels = self.logits(embedded, rewards).argmax(-1) - 1
-        return labels if self.count > 1 else torch.zeros_like(labels)
-
-    def discover(
-        self, frames: Callable[[np.ndarray], Tensor], rewards: np.ndarray, labels: np.ndarray, rng: np.random.Generator
-    ) -> None:
-        """Learn from some steps, new (UNFILED) or filed earlier. `frames` fetches their frames by position."""
-        args = self.args
-        # Clusters are judged on steps that E has not seen, since it could memorise the noise in their rewards.
-        held_out, training = np.split(rng.permutation(len(rewards)), [math.ceil(len(rewards) / 4)])
-        before = self.embed(frames, every := np.arange(len(rewards)))
-        denoised = self.levels.cpu().numpy()[labels]  # a filed step pays its cluster's reward
-        new = labels == UNFILED
-
-        def loss(steps: np.ndarray) -> Tensor:
-            return contrastive_loss(self.embedding(frames(steps)), before.new_tensor(denoised[steps]), args)
-
-        for repeat in range(1 if self.count else args.embedding_rounds):
-            # Even untrained, E keeps like frames close, but it does so better once it has been trained.
-            points = (self.embed(frames, every) if repeat else before).cpu().numpy()
-            denoised[new] = denoise(points[new], rewards[new], np.isin(np.flatnonzero(new), training))
-            bins = np.round(denoised / args.reward_proximity)  # rare rewards must weigh as much as common ones
-            batches = training[draw_evenly(bins[training], (args.embedding_updates, args.embedding_batch_size), rng)]
-            fit(self.embedding, args.embedding_lr, batches, loss)  # line 2
-            if np.array_equal(denoised[new], rewards[new]):  # there is no noise to remove
-                break
-        embedded = self.embed(frames, held_out)  # line 3
-
-        points, paid = embedded.cpu().numpy(), rewards[held_out]
-        sample = draw_evenly(bins[held_out], (2000,), rng)
-        if self.count == 0:
-            found = choose_clustering(points, paid, sample, args)  # line 4
-            order = found.levels.argsort()
-        else:  # Alg. 1, line 21. E has moved, so an old id goes to the new cluster that holds most of its frames.
-            found, shared = k_means(self.count, points, paid, sample), np.zeros((self.count, self.count))
-            np.add.at(shared, (self.distances(before[held_out[sample]]).argmin(1).cpu().numpy(), found.members), 1)
-            _, order = scipy.optimize.linear_sum_assignment(shared, maximize=True)
-        self.count = len(order)
-        for name in ("centres", "levels", "deviations"):  # Alg. 2, line 5
-            getattr(self, name)[: self.count] = torch.from_numpy(getattr(found, name)[order])
-        self.train_classifier(embedded, embedded.new_tensor(paid), rng)
-
-    def train_classifier(self, embedded: Tensor, rewards: Tensor, rng: np.random.Generator) -> None:
-        """Lines 6 to 9. Half of each batch gets artificial rewards, anomalous wherever its cluster never pays them."""
-        distances, (low, high) = self.distances(embedded), self.reward_range()
-        nearest, levels, deviations = distances.argmin(1), self.levels[: self.count], self.deviations[: self.count]
-        # On a region's rim the embedding is in doubt, and the reward settles which cluster a real step is in.
-        labels = (EMBEDDING_NATS * distances + ((rewards[:, None] - levels) / deviations).square() / 2).argmin(1)
-
-        def loss(steps: np.ndarray) -> Tensor:
-            real, fake = np.split(steps, 2)
-            cluster, artificial = nearest[fake], rewards.new_empty(len(fake)).uniform_(low, high)
-            usual = (artificial - levels[cluster]).abs() <= USUAL_DEVIATIONS * deviations[cluster]
-            logits = self.logits(embedded[steps], torch.cat([rewards[real], artificial]))
-            return F.cross_entropy(logits, 1 + torch.cat([labels[real], cluster.where(usual, UNFILED)]))
-
-        fit(self.classifier, 1e-2, draw_evenly(nearest.cpu().numpy(), (self.args.classifier_updates, 256), rng), loss)
-
-    def reward_range(self) -> tuple[float, float]:
-        """The known rewards, with room on both sides for new ones."""
-        low, high = self.levels[: self.count].min().item(), self.levels[: self.count].max().item()
-        margin = (high - low) / 2 + USUAL_DEVIATIONS * self.deviations[: self.count].max().item()
-        return low - margin, high + margin
-
-    def get_extra_state(self) -> int:
-        return self.count
-
-    def set_extra_state(self, state: int) -> None:
-        self.count = state
-
-
-class Detector(nn.Module):
-    """A sequential test (CUSUM) of "cluster k now pays m", for every cluster and a grid of rewards m.
-
-    It competes with "the reward is one that some cluster is known to pay". A frame on a region's rim can fall in the
-    neighbouring cluster for as long as the arm stays there, but its reward is a known one, so it is never evidence.
-    """
-
-    CANDIDATES = 128
-    MOST_PER_STEP = 2.0  # nats; a few outliers cannot raise an alarm
-    CORE = 0.05  # only frames this close to a centre are weighed
-    DRIFT = 0.1  # nats; evidence fades unless it is renewed
-
-    evidence: Tensor  # [cluster, candidate]
-
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        self.threshold = args.alarm_threshold
-        self.register_buffer("evidence", torch.zeros(args.max_partial_models, self.CANDIDATES))
-
-    def forward(self, partition: Partition, embedded: Tensor, rewards: Tensor, anomalous: Tensor) -> int | None:
-        """Weigh one step of each environment. Returns the cluster that has changed, if the evidence is now enough."""
-        distances, clusters = partition.distances(embedded).min(1)
-        candidates = torch.linspace(*partition.reward_range(), self.CANDIDATES, device=rewards.device)
-        to_known = (rewards[:, None] - partition.levels[: partition.count]).square().amin(1, keepdim=True)
-        to_new = (rewards[:, None] - candidates).square()  # [env, candidate]
-        log_ratio = (to_known - to_new) / (2 * partition.deviations[clusters, None].square())
-        nats = log_ratio.clamp(min=-self.MOST_PER_STEP).minimum(self.MOST_PER_STEP * anomalous[:, None]) - self.DRIFT
-        self.evidence.index_add_(0, clusters, nats * (distances < self.CORE)[:, None]).clamp_(min=0)
-        strongest, changed = self.evidence.amax(1).max(0)
-        if strongest < self.threshold:
-            return None
-        self.evidence.zero_()
-        return int(changed)
-
-
-# ------------------------------------------------------------------------------------------------------------ Losses
-
-
-def contrastive_loss(embedded: Tensor, rewards: Tensor, args: Args) -> Tensor:
-    """Section 5.1's loss, in expectation over a batch's choices of the like state S' and the unlike states."""
-    norms = embedded.square().sum(1)
-    distances = norms[:, None] + norms - 2 * embedded @ embedded.T  # squared, [batch, batch]
-    unlike = (rewards[:, None] - rewards).abs() >= args.reward_proximity
-    like = ~unlike & ~torch.eye(len(rewards), dtype=torch.bool, device=rewards.device)
-
-    def mean(values: Tensor, pairs: Tensor) -> Tensor:
-        return (values * pairs).sum(1) / pairs.sum(1).clamp(min=1)
-
-    near, far = mean(distances, like), mean(distances, unlike)
-    variance = mean((distances - far[:, None]).square(), unlike)
-    return (near + (args.beta - args.negatives * far).square() + args.negatives * variance).mean()
-
-
-def kl_loss(posterior: Tensor, prior: Tensor, args: Args) -> Tensor:
-    """KL(posterior ‖ prior) from the two networks' outputs. The prior gets `kl_balance` of its gradient."""
+def kl_loss(posterior: Tensor, prior: Tensor, classes: int) -> Tensor:
+    """KL(posterior ‖ prior), from their logits. The prior gets KL_BALANCE of its gradient."""
 
     def kl(q: Tensor, p: Tensor) -> Tensor:
-        return (q.exp() * (q - p)).sum((-2, -1)).mean().clamp(min=args.free_nats)
+        return F.kl_div(p, q, reduction="none", log_target=True).sum((-2, -1)).mean().clamp(min=FREE_NATS)
 
-    posterior, prior = (each.unflatten(-1, (-1, args.classes)).log_softmax(-1) for each in (posterior, prior))
-    return args.kl_balance * kl(posterior.detach(), prior) + (1 - args.kl_balance) * kl(posterior, prior.detach())
+    posterior, prior = (logits.unflatten(-1, (-1, classes)).log_softmax(-1) for logits in (posterior, prior))
+    return KL_BALANCE * kl(posterior.detach(), prior) + (1 - KL_BALANCE) * kl(posterior, prior.detach())
 
 
-def blind_steps(batch: Batch, share: float) -> Tensor | None:
+def blind_steps(rewards: Tensor, share: float) -> Tensor:
     """Some sequences go blind between a quarter and half of the way. The KL alone teaches rare events too slowly."""
-    if not share:
-        return None
-    length = len(batch.rewards)
-    chosen, start = torch.rand_like(batch.rewards[:2])  # two uniform numbers for each sequence
-    time = torch.arange(length, device=start.device)[:, None]
-    return ((chosen < share) & (time >= length * (1 + start) / 4))[..., None]
-
-
-def body_losses(model: Any, frames: Tensor, states: Tensor, posterior: Tensor, args: Args) -> tuple[Tensor, Tensor]:
-    """Half the squared error of a decoded frame, and the KL."""
-    decoded = model.decoder(states.flatten(0, 1))
-    frame = F.mse_loss(decoded, frames.flatten(0, 1), reduction="sum") / (2 * len(decoded))
-    return frame, kl_loss(posterior, model.rssm.prior(states[..., : args.recurrent_size]), args)
+    chosen, start = torch.rand_like(rewards[:2])  # two uniform numbers for each sequence
+    time = torch.arange(len(rewards), device=start.device)[:, None]
+    return ((chosen < share) & (time >= len(rewards) * (1 + start) / 4))[..., None]  # [time, batch, 1]
 
 
 def head_losses(predicted: Tensor, gate_logits: Tensor, rewards: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """The error of each filed step's own head, and the gate's cross-entropy. Both are means over the filed steps."""
-    owner = labels[..., None] == torch.arange(predicted.shape[-1], device=labels.device)  # [..., cluster]
-    weights = owner / owner.sum().clamp(min=1)
-    squared_error = (predicted - rewards[..., None]).square()
-    return (weights * squared_error).sum() / 2, -(weights * gate_logits.log_softmax(-1)).sum()
+    """The error of each transition's own head, and the gate's cross-entropy. Both are means over the assigned ones."""
+    owned = labels[..., None] == torch.arange(predicted.shape[-1], device=labels.device)  # [..., cluster]
+    weights = owned / owned.sum().clamp(min=1)
+    return (weights * (predicted - rewards[..., None]) ** 2).sum() / 2, -(weights * gate_logits.log_softmax(-1)).sum()
 
 
-def partial_model_loss(
-    model: PartialWorldModel, batch: Batch, count: int, frozen: bool, args: Args
-) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    """Returns the loss, the posterior states, and the loss's terms. A frozen body needs no decoding."""
-    blind = None if frozen else blind_steps(batch, args.blind_share)
+def model_losses(model: WorldModel, batch: Batch, count: int, frozen: bool, args: Args) -> tuple[Losses, Tensor]:
+    """The world model's loss and its terms, and the posterior states."""
+    blind = blind_steps(batch.rewards, args.blind_share) if args.blind_share and not frozen else None
     states, posterior = model.observe(batch.frames, batch.actions, blind)
     reward, gate = head_losses(*model.heads(states, count), batch.rewards, batch.labels)
-    if frozen:
-        return args.reward_weight * reward, states.detach(), {"reward": reward, "gate": gate}
-    frame, kl = body_losses(model, batch.frames, states, posterior, args)
+    if frozen:  # the body does not learn, so nothing need be decoded
+        return {"model": args.reward_weight * reward, "reward": reward}, states.detach()
+    decoded = model.decoder(states.flatten(0, 1))
+    frame = F.mse_loss(decoded, batch.frames.flatten(0, 1), reduction="sum") / (2 * len(decoded))
+    kl = kl_loss(posterior, model.rssm.prior(states[..., : args.recurrent_size]), args.classes)
     loss = args.pixel_weight * frame + kl + args.reward_weight * (reward + gate)
-    return loss, states.detach(), {"frame": frame, "kl": kl, "reward": reward, "gate": gate}
+    return {"model": loss, "frame": frame, "kl": kl, "reward": reward, "gate": gate}, states.detach()
 
 
-def lambda_returns(rewards: Tensor, values: Tensor, discount: float, return_lambda: float) -> Tensor:
-    """Row t of `rewards` and `values` belongs to the state that action t reached, row t of the result to its origin."""
-    returns = [values[-1]]
-    for reward, value in zip(rewards.unbind()[::-1], values.unbind()[::-1], strict=True):
-        returns.append(reward + discount * value.lerp(returns[-1], return_lambda))
+def lambda_returns(rewards: Tensor, next_values: Tensor, discount: float, return_lambda: float) -> Tensor:
+    """Row t of the inputs is for the state that action t reached, and of the result for its origin."""
+    returns = [next_values[-1]]
+    for reward, next_value in zip(rewards.unbind()[::-1], next_values.unbind()[::-1], strict=True):
+        returns.append(reward + discount * next_value.lerp(returns[-1], return_lambda))
     return torch.stack(returns[:0:-1])
 
 
-def behaviour_losses(
-    rssm: RSSM, reward: Callable[[Tensor], Tensor], behaviour: Behaviour, starts: Tensor, args: Args
-) -> dict[str, Tensor]:
+def behaviour_losses(rssm: RSSM, reward: Callable, behaviour: Behaviour, starts: Tensor, args: Args) -> Losses:
     """Imagine from the starts. The actor climbs the λ-returns, and the critic regresses on them."""
-    through_dynamics = args.actor_gradient == "dynamics"
-    trajectory, actions = [starts], []
+    through_dynamics, trajectory, actions = args.actor_gradient == "dynamics", [starts], []
     with torch.set_grad_enabled(through_dynamics):
         for _ in range(args.horizon):
             actions.append(TruncatedNormal(behaviour.actor(trajectory[-1].detach())).sample())
             trajectory.append(rssm.imagine(trajectory[-1], actions[-1]))
         states = torch.stack(trajectory)  # [horizon + 1, start, state]
-        rewards = args.reward_scale * reward(states[1:])
-        targets = behaviour.target_critic(states[1:])[..., 0]
-        returns = lambda_returns(rewards, targets, args.discount, args.return_lambda)
+        rewards, next_values = args.reward_scale * reward(states[1:]), behaviour.target_critic(states[1:])[..., 0]
+        returns = lambda_returns(rewards, next_values, args.discount, RETURN_LAMBDA)
 
     origins = states[:-1].detach()
-    choice, values = TruncatedNormal(behaviour.actor(origins)), behaviour.critic(origins)[..., 0]
-    objective = returns if through_dynamics else choice.log_prob(torch.stack(actions)) * (returns - values.detach())
+    policy, values = TruncatedNormal(behaviour.actor(origins)), behaviour.critic(origins)[..., 0]
+    objective = returns if through_dynamics else policy.log_prob(torch.stack(actions)) * (returns - values.detach())
     weights = args.discount ** torch.arange(args.horizon, device=starts.device)[:, None]
     return {
-        "actor": -(weights * (objective + args.entropy_weight * choice.entropy())).mean(),
+        "actor": -(weights * (objective + args.entropy_weight * policy.entropy())).mean(),
         "critic": (weights * (values - returns.detach()).square()).mean() / 2,
     }
 
 
-# ------------------------------------------------------------------------------------------------------------- Agent
+# ---------- Agent
 
 
-@contextmanager
-def own_randomness(seed: int, device: torch.device) -> Iterator[None]:
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.manual_seed(seed)
-        yield
+class Agent:
+    def __init__(self, args: Args, context: Context) -> None:  # Alg. 1, lines 3 to 10
+        self.args, self.device, self.rng, self.action_size = args, context.device, context.rng, context.action_size
+        self.replay = Replay(args, context)
+        self.mean_frame = torch.full(context.observation_shape, 127.5, device=self.device)
+        self.partition, self.detector = Partition(args, self.device), Detector(args, self.device)
+        self.changed: int | None = None  # k_req_upd. Algorithm 1's `phase` is 1 while this is None, and then 2
+        self.model = WorldModel(args, self.action_size).to(self.device)
+        self.optimiser = adam(self.model, args.model_lr)
+        self.behaviour = Behaviour(args, self.model.state_size, self.action_size, self.device)
+        self.states = self.mean_frame.new_zeros(args.num_envs, self.model.state_size)  # while training
+        self.model_losses, self.behaviour_losses = compiled(model_losses, args), compiled(behaviour_losses, args)
 
+    def upload(self, values: np.ndarray) -> Tensor:
+        return torch.as_tensor(values).to(self.device, non_blocking=True)
 
-@dataclass
-class ScImpStatus:
-    """Where the agent is in Algorithm 1. It counts its own steps and knows nothing of the phases."""
+    def pixels(self, frames: np.ndarray) -> Tensor:
+        return self.upload(frames).float().sub_(self.mean_frame).div_(self.args.pixel_scale)
 
-    random_steps_left: int
-    random_from_row: int = 0  # the first replay row of the latest random steps (D)
-    changed: int | None = None  # the partial model of the latest alarm (k_req_upd)
-    update_credit: int = 0  # in steps; an update spends `train_every`
-    model_only_left: int = 0
-    updates: int = 0
-    episodes_over: bool = False
+    def frames(self, indices: np.ndarray) -> Tensor:
+        return self.pixels(self.replay.frames[indices])
 
+    def calibrate(self) -> None:
+        if self.args.subtract_mean_frame:
+            self.mean_frame = self.upload(self.replay.frames[: self.replay.size].mean(0)).float()
 
-class ScImpAgent(nn.Module):
-    state: Tensor  # of the world model, in each training environment
+    def reward(self, states: Tensor) -> Tensor:
+        return self.model.reward(states, len(self.partition.centres))
 
-    def __init__(
-        self, args: Args, action_size: int, capacity: int, device: torch.device, zeros: Callable = np.zeros
-    ) -> None:
-        super().__init__()
-        self.args, self.action_size, self.device = args, action_size, device
-        self.rng = np.random.default_rng([args.seed, 0, 1])  # a stream apart from the environment's
-        self.status = ScImpStatus(args.random_steps)
-        self.replay = Replay(args, capacity, action_size, zeros)
-        self.pixels = Pixels(args)
-        self.partition, self.detector = Partition(args), Detector(args)
-        self.model = PartialWorldModel(args, action_size)
-        self.behaviour = Behaviour(args, self.model.state_size, action_size)
-        self.register_buffer("state", torch.zeros(args.num_envs, self.model.state_size))
-        self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.model_optimiser = Adam(args, {self.model: args.model_lr})
-        rates: dict[nn.Module, float] = {self.behaviour.actor: args.actor_lr, self.behaviour.critic: args.critic_lr}
-        self.behaviour_optimiser = Adam(args, rates)
-        self.learn_model = compiled(self._learn_model, args, device)
-        self.learn_behaviour = compiled(self._learn_behaviour, args, device)
-
-    def tensor(self, values: np.ndarray) -> Tensor:
-        return upload(values, self.device)
+    def random_actions(self) -> np.ndarray:
+        last = self.replay.actions[latest := self.replay.latest()]
+        hold = (self.rng.random(len(last)) < self.args.hold_probability) & (self.replay.times[latest] > 0)
+        return np.where(hold[:, None], last, self.rng.uniform(-1, 1, last.shape)).astype(np.float32)
 
     @torch.no_grad()
-    def perceive(self, state: Tensor, actions: np.ndarray, frames: Any) -> tuple[Tensor, TruncatedNormal]:
-        """The state after these actions led to these frames, and the actor's choice there."""
-        state, _ = self.model.rssm.observe(state, self.tensor(actions), self.model.encoder(self.pixels(frames)))
-        return state, TruncatedNormal(self.behaviour.actor(state))
-
     def act(self) -> np.ndarray:
-        """Training actions for the frames last observed."""
-        row = self.replay.size - 1
-        last, first = self.replay.actions[row], row == self.replay.first_rows[-1]
-        if self.status.random_steps_left > 0:  # Alg. 1, lines 1 and 19
-            hold = self.rng.random((len(last), 1)) < (0 if first else self.args.hold_probability)
-            return np.where(hold, last, self.rng.uniform(-1, 1, last.shape)).astype(np.float32)
-        self.state, choice = self.perceive(self.state * (not first), last, self.replay.frames[row])
-        actions = choice.sample()
-        return require_finite(actions + self.args.action_noise * torch.randn_like(actions)).clamp(-1, 1).cpu().numpy()
+        """Noisy actions for the latest frames."""
+        latest = self.replay.latest()
+        states = self.states * self.upload(self.replay.times[latest][:, None] > 0)  # an episode starts from nothing
+        encoded = self.model.encoder(self.frames(latest))
+        self.states, _ = self.model.rssm.observe(states, self.upload(self.replay.actions[latest]), encoded)
+        actions = TruncatedNormal(self.behaviour.actor(self.states)).sample()
+        return (actions + self.args.action_noise * torch.randn_like(actions)).clamp(-1, 1).cpu().numpy()
 
-    @contextmanager
-    def evaluation_policy(self) -> Iterator[envs.Policy]:
-        """The actor's likeliest action, with a memory and random numbers of its own, so training is undisturbed."""
-        state, actions = self.state.new_zeros(1, self.model.state_size), np.zeros((1, self.action_size), np.float32)
-
-        def policy(observations: np.ndarray) -> np.ndarray:
-            nonlocal state, actions
-            if len(state) != len(observations):  # the first call tells how many episodes there are
-                state, actions = state.repeat(len(observations), 1), actions.repeat(len(observations), 0)
-            state, choice = self.perceive(state, actions, self.pixels.shrink(observations))
-            actions = choice.mode.cpu().numpy()
-            return actions
-
-        with own_randomness(self.args.seed, self.device):
-            yield policy
-
-    @torch.no_grad()
-    def expect(self, observations: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """For the maps: the reward that the model sees after three looks at each frame, and whose state it is."""
-        with own_randomness(self.args.seed, self.device):
-            frames = self.pixels(self.pixels.shrink(observations))
-            states = self.model.observe(frames.expand(3, *frames.shape), self.tensor(actions).expand(3, -1, -1))[0][-1]
-        _, logits = self.model.heads(states, self.partition.count)
-        return self.model.reward(states, self.partition.count).cpu().numpy(), logits.argmax(1).cpu().numpy()
-
-    def begin_episodes(self, observations: np.ndarray) -> None:
-        self.replay.add(self.pixels.shrink(observations), np.zeros(self.action_size), np.zeros(()), first=True)
-
-    def observe(
-        self, actions: np.ndarray, observations: np.ndarray, rewards: np.ndarray, truncated: np.ndarray
-    ) -> bool:
-        """Store and file one step of each environment. Returns whether it raised an alarm."""
-        replay, status, steps = self.replay, self.status, self.args.num_envs * self.args.action_repeat
-        restarted, status.episodes_over = status.episodes_over, bool(truncated.all())
-        if restarted:  # the environments ignored the actions and began new episodes (Alg. 1, line 12)
-            self.begin_episodes(observations)
-            return False
-        row = replay.size
-        replay.add(self.pixels.shrink(observations), actions, rewards, first=False)  # line 23
-        if status.random_steps_left > 0:
-            status.random_steps_left -= steps
-            if status.random_steps_left <= 0:
-                self.end_random_steps()
-            return False
-
-        with torch.no_grad():
-            embedded, paid = self.partition.embedding(self.pixels(replay.frames[row])), self.tensor(replay.rewards[row])
-            labels = self.partition.classify(embedded, paid)  # Alg. 1, line 22
-        replay.labels[row] = labels.cpu().numpy()  # line 24
-        changed = self.detector(self.partition, embedded, paid, labels == UNFILED)  # line 15
-        if changed is None:
-            status.update_credit += steps
-            return False
-        status.changed = changed  # lines 16 and 17
-        self.freeze()
-        replay.labels[replay.labels == changed] = UNFILED  # line 18
-        replay.forget_lists()
-        status.random_steps_left, status.random_from_row = self.args.alarm_random_steps, replay.size  # line 19
-        return True
+    def embed(self, indices: np.ndarray) -> tuple[Tensor, Tensor]:
+        """E(S) and R."""
+        return self.partition.embed(self.frames, indices), self.upload(self.replay.rewards[indices])
 
     def discover(self) -> None:
-        """Alg. 1, lines 2 and 20: run Algorithm 2 on the new random steps and on filed ones, then file the new."""
-        replay, partition = self.replay, self.partition
-        new_rows = np.setdiff1d(np.arange(self.status.random_from_row, replay.size), replay.first_rows)
-        new = (new_rows[:, None] * self.args.num_envs + np.arange(self.args.num_envs)).ravel()
+        """Run Algorithm 2 on the random steps (D), with some from the lists after an alarm. Then assign D."""
+        replay, new = self.replay, self.replay.unclassified()
         # Long lists are thinned, or their frames from just outside the changed region would swamp the few inside it.
-        replay.extend_lists()
-        filed = [self.rng.permutation(steps)[: 4 * len(new)] for steps in replay.lists.values()]
-        rows, env = np.divmod(np.concatenate([new, *filed]), self.args.num_envs)
+        data = np.concatenate([new, *(self.rng.permutation(members)[: 4 * len(new)] for members in replay.lists)])
+        rewards, labels, keep_ids = replay.rewards[data], replay.labels[data], self.changed is not None
+        self.partition.discover(lambda some: self.frames(data[some]), rewards, labels, keep_ids, self.rng)
+        replay.assign(self.partition.classify(*self.embed(new)))
 
-        def frames(steps: np.ndarray) -> Tensor:
-            return self.pixels(pick(replay.frames, (rows[steps], env[steps])))
+    def learn_model(self) -> tuple[Losses, Tensor]:
+        """One update. Returns its losses, and the batch's states to imagine from."""
+        replay, indices = self.replay, self.replay.sample(self.rng)  # Alg. 1, lines 27 and 35; for 31, labels mask
+        columns = replay.actions[indices], replay.rewards[indices], replay.labels[indices]
+        batch = Batch(self.frames(indices), *map(self.upload, columns))
+        frozen = self.changed is not None  # lines 25 and 30
+        self.model.requires_grad_(not frozen)
+        if frozen:  # line 33
+            self.model.reward_heads[self.changed].requires_grad_()
+        losses, states = self.model_losses(self.model, batch, len(self.partition.centres), frozen, self.args)
+        descend(losses["model"], self.optimiser)
+        return losses, states.flatten(0, 1)
 
-        rewards = replay.rewards[rows, env]
-        partition.discover(frames, rewards, replay.labels[rows, env], self.rng)
-        labels = partition.classify(partition.embed(frames, np.arange(len(new))), self.tensor(rewards[: len(new)]))
-        replay.labels.flat[new] = labels.cpu().numpy()
-        replay.forget_lists()
-        if partition.count == 1:
-            say("exploration found no reward that sets some states apart: carrying on with one model")
-        else:
-            levels = ", ".join(f"{level:z.2f}" for level in partition.levels[: partition.count].tolist())
-            say(f"{partition.count} partial models, paying {levels}")
+    def learn_behaviour(self, starts: Tensor) -> Losses:
+        behaviour, rssm = self.behaviour, self.model.requires_grad_(False).rssm
+        losses = self.behaviour_losses(rssm, self.reward, behaviour, starts, self.args)
+        descend(losses["actor"] + losses["critic"], *behaviour.optimisers)
+        if behaviour.updates % self.args.target_every == 0:
+            behaviour.target_critic.load_state_dict(behaviour.critic.state_dict())
+        behaviour.updates += 1
+        return losses
 
-    def end_random_steps(self) -> None:
-        args, status = self.args, self.status
-        if status.changed is None:
-            updates, status.model_only_left = args.pretrain_updates, args.model_only_updates
-            if args.subtract_mean_frame:
-                self.pixels.centre.copy_(mean_frame(self.replay.frames[: self.replay.size]))
-        else:
-            updates = status.model_only_left = args.refit_updates
-            if args.reset_behaviour:  # an actor that has settled on the old goal seldom tries anything else
-                self.behaviour.load_state_dict(Behaviour(args, self.model.state_size, self.action_size).state_dict())
-                self.behaviour_optimiser.load_state_dict({"state": {}})
-        self.discover()
-        status.update_credit = updates * args.train_every
-        self.state.zero_()  # it has not followed the random steps
+    def evaluation_policy(self, episodes: int) -> Policy:
+        """The actor's likeliest actions, with a memory of its own."""
+        states, actions = (self.states.new_zeros(episodes, size) for size in (self.model.state_size, self.action_size))
 
-    def freeze(self) -> None:
-        """Alg. 1, line 33: after an alarm, one reward head is all that learns in the world model."""
-        if self.status.changed is not None:
-            self.model.requires_grad_(False)
-            self.model.reward_heads[self.status.changed].requires_grad_(True)
+        def policy(observations: np.ndarray) -> np.ndarray:
+            nonlocal states, actions
+            states, _ = self.model.rssm.observe(states, actions, self.model.encoder(self.pixels(observations)))
+            actions = TruncatedNormal(self.behaviour.actor(states)).normal.mean
+            return actions.cpu().numpy()
 
-    @property
-    def update_due(self) -> bool:
-        return self.status.update_credit >= self.args.train_every
+        return policy
 
-    def _learn_model(self, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        frozen = self.status.changed is not None
-        loss, states, losses = partial_model_loss(self.model, batch, self.partition.count, frozen, self.args)
-        self.model_optimiser.descend(loss)
-        return states, {name: term.detach() for name, term in losses.items()}
-
-    def _learn_behaviour(self, starts: Tensor) -> dict[str, Tensor]:
-        reward = partial(self.model.reward, count=self.partition.count)
-        losses = behaviour_losses(self.model.rssm, reward, self.behaviour, starts, self.args)
-        self.behaviour_optimiser.descend(losses["actor"], losses["critic"])
-        return {name: loss.detach() for name, loss in losses.items()}
-
-    def update(self) -> dict[str, Tensor]:
-        """Alg. 1, lines 25 to 36."""
-        args, replay, status = self.args, self.replay, self.status
-        torch.compiler.cudagraph_mark_step_begin()
-        steps = replay.sample(args.batch_size, self.rng)  # lines 27, 31 and 35
-        others = (self.tensor(values[steps]) for values in (replay.actions, replay.rewards, replay.labels))
-        batch = Batch(self.pixels(pick(replay.frames, steps)), *others)
-        states, losses = self.learn_model(batch)  # lines 28 and 33
-
-        if status.model_only_left:
-            status.model_only_left -= 1
-        else:  # lines 29 and 36
-            states = states.flatten(0, 1)
-            starts = states[self.tensor(self.rng.permutation(len(states))[: args.imagination_starts])]
-            losses |= self.learn_behaviour(starts)
-            if status.updates % args.target_every == 0:
-                self.behaviour.target_critic.load_state_dict(self.behaviour.critic.state_dict())
-        status.updates += 1
-        status.update_credit -= args.train_every
-        return {f"losses/{name}": loss.clone() for name, loss in losses.items()}  # a CUDA graph reuses its outputs
-
-    def get_extra_state(self) -> dict[str, Any]:
-        """What a checkpoint needs besides the networks and the replay."""
-        return {
-            "status": asdict(self.status),
-            "optimisers": [self.model_optimiser.state_dict(), self.behaviour_optimiser.state_dict()],
-            "numpy_random": self.rng.bit_generator.state,
-            "torch_random": torch.get_rng_state(),
-            "cuda_random": torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None,
-        }
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.status = ScImpStatus(**state["status"])
-        self.freeze()
-        self.model_optimiser.load_state_dict(state["optimisers"][0])
-        self.behaviour_optimiser.load_state_dict(state["optimisers"][1])
-        self.rng.bit_generator.state = state["numpy_random"]
-        torch.set_rng_state(state["torch_random"])
-        if self.device.type == "cuda" and state["cuda_random"] is not None:
-            torch.cuda.set_rng_state(state["cuda_random"], self.device)
-
-
-# ---------------------------------------------------------------------------------------------------------- Training
-
-
-def pick_device(name: str) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    name = {"auto": "cuda:0" if gpus else "cpu", "cuda": "cuda:0"}.get(name, name)
-    if name not in ["cpu", *gpus]:
-        found = ", ".join(gpus) or "no CUDA GPU"
-        raise envs.UserError(f"--device {name} is not available: torch finds {found}. Use auto, cpu, cuda or cuda:N")
-    return torch.device(name)
-
-
-def fits_on_gpu(device: torch.device, size: int) -> bool:
-    """The replay's frames go there if they leave half of its free memory."""
-    return device.type == "cuda" and size < torch.cuda.mem_get_info(device)[0] / 2
-
-
-def memory_needs(args: Args, capacity: int, weights: int, device: torch.device) -> dict[str, float]:
-    """Bytes of main memory, roughly."""
-    pixels, frames = args.channels * args.frame_size**2, args.batch_size * args.sequence_length
-    per_frame = 4 * pixels + 5_000 * args.cnn_depth + 8 * args.coder_width * args.coder_layers  # floats kept
-    per_state = 8 * (args.latents * args.classes + 2 * args.recurrent_size + args.width * args.layers)
-    imagined = min(frames, args.imagination_starts) * args.horizon
-    floats = 6 * weights + frames * per_frame + (frames + imagined) * per_state
-    floats += 10 * getattr(args, "embedding_batch_size", 0) ** 2  # of an agent that has an embedding
-    steps = capacity * args.num_envs
-    per_step = 64 + pixels * (not args.replay_on_disk and not fits_on_gpu(device, steps * pixels))
-    return {"replay": steps * per_step, "networks and libraries": 0.7e9 + 4 * floats * (device.type == "cpu")}
-
-
-def zeros_near(device: torch.device, shape: tuple[int, ...], dtype: type) -> np.ndarray | Tensor:
-    if fits_on_gpu(device, math.prod(shape)):
-        return torch.zeros(shape, dtype=torch.uint8, device=device)
-    return np.zeros(shape, dtype)
-
-
-def require_wandb_account() -> None:
-    import wandb
-
-    try:
-        if wandb.setup().settings.mode == "online" and not wandb.login(prompt=False):
-            raise envs.UserError("--track needs a wandb account: run `wandb login`, or set WANDB_MODE=offline")
-    except wandb.Error as error:
-        raise envs.UserError(f"--track could not log in to wandb: {error}") from None
-
-
-@contextmanager
-def tracking(args: Args, run: envs.Run) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """A function that sends a row of metrics to wandb, or without --track does nothing."""
-    if not args.track:
-        yield lambda row: None
-        return
-    import wandb
-
-    try:
-        tracker = wandb.init(
-            project=args.wandb_project_name,
-            entity=args.wandb_entity,
-            id=run.id,
-            resume="allow",
-            name=run.folder.resolve().name,
-            group=wandb_group(run.algo, run.settings),
-            config={"algo": run.algo, **run.settings},
-            dir=run.folder,
-            settings=wandb.Settings(finish_timeout=60, console="off"),
+    def predict_rewards(self, observations: np.ndarray, actions: np.ndarray) -> tuple[Tensor, Tensor]:
+        """For the run's maps: the reward that the model sees after three looks at each frame, and whose it is."""
+        states, _ = self.model.observe(
+            torch.stack([self.pixels(observations)] * 3), self.upload(np.stack([actions] * 3))
         )
-    except wandb.Error as error:
-        raise envs.UserError(f"--track could not start a wandb run: {error}") from None
-    try:
-        tracker.define_metric("*", step_metric="global_step")  # wandb's own step starts again after an offline resume
-        media: dict[str, Callable] = {
-            "video": lambda path: wandb.Video(str(path), format="gif"),
-            "maps": lambda maps: wandb.Image(picture(maps), caption="true and predicted reward"),
-        }
-        yield lambda row: tracker.log(row | {name: wrap(row[name]) for name, wrap in media.items() if name in row})
-        tracker.summary.update(run.summary or {})
-    finally:
-        tracker.finish(exit_code=0 if run.summary else 1)
+        return self.reward(states[-1]), self.model.heads(states[-1], len(self.partition.centres))[1].argmax(1)
 
 
-def restore(run: envs.Run, parts: dict[str, Any]) -> dict[str, Any]:
-    """Load these parts from the run's checkpoint, and return the whole of it."""
-    with run.archive(CHECKPOINT) as file:
-        checkpoint = torch.load(file, "cpu", weights_only=True)
-        for name, part in parts.items():
-            part.load_state_dict(checkpoint[name])
-    return checkpoint
+def train(args: Args, experiment: Experiment) -> None:
+    """Algorithm 1. Between two turns of one of its loops, the experiment evaluates, saves or stops."""
+    agent = experiment.begin(Agent)  # lines 3 to 10
+    while experiment.going:  # once at the start (lines 1 and 2), and again after each alarm (lines 19 to 21)
+        first = agent.changed is None
+        for _ in experiment.steps("exploration", args.random_steps if first else args.alarm_random_steps):
+            agent.replay.add(experiment.step(agent.random_actions()))  # lines 1 and 19
+        if experiment.once("discovery"):  # on each pass
+            if first:
+                agent.calibrate()
+            elif args.reset_behaviour:  # an actor that has settled on the old goal seldom tries anything else
+                agent.behaviour = Behaviour(args, agent.model.state_size, agent.action_size, agent.device)
+            agent.discover()  # lines 2, 20 and 21
+            experiment.log_partial_models(agent.partition.rewards.tolist())
+        for _ in experiment.repeat("pretraining", args.pretrain_updates if first else args.refit_updates):
+            experiment.log(agent.learn_model()[0])
 
-
-def checked(agent: nn.Module, losses: dict[str, Any]) -> dict[str, float]:
-    """The losses as numbers, if they and the weights are finite. It waits for the device, which no update does."""
-    require_finite(nn.utils.get_total_norm(agent.parameters()))
-    return {name: require_finite(torch.as_tensor(loss)).item() for name, loss in losses.items()}
-
-
-def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Evaluator, agent: ScImpAgent) -> None:
-    parts: dict[str, Any] = {"schedule": schedule, "evaluator": evaluator, "agent": agent}
-    record: dict[str, Any] = {"alarm_steps": [], "losses": {}}
-
-    def save() -> None:
-        record["losses"] = checked(agent, record["losses"])
-        checkpoint = {name: part.state_dict() for name, part in parts.items()}
-        checkpoint |= {"replay": agent.replay.save(run), "run": run.state_dict(), "record": record}
-        with run.replacing(CHECKPOINT) as file:
-            torch.save(checkpoint, file)
-
-    if run.has_begun:
-        checkpoint = restore(run, parts)
-        agent.replay.load(run, checkpoint["replay"])
-        run.load_state_dict(checkpoint["run"])  # last, because it drops the rows logged since
-        record = checkpoint["record"]
-        say(f"resuming at step {schedule.global_step:,}")
-    else:
-        agent.begin_episodes(schedule.reset(seed=args.seed)[0])
-        save()
-
-    def work(steps: int, updates: float) -> float:
-        """A rough measure of time, for the progress bar."""
-        return steps / 500 + updates
-
-    steps = args.phase1_steps + args.phase2_steps
-    updates = args.pretrain_updates + (steps - args.random_steps) / args.train_every
-    progress = Progress(work(schedule.global_step, agent.status.updates), work(steps, updates))
-    with tracking(args, run) as track, progress:
-        while not schedule.finished:  # Alg. 1, line 11. A turn is one update or one step, so a stop is never far off.
-            if agent.update_due:
-                record["losses"] = agent.update()  # lines 25 to 36
-                run.lap("update")
-            else:
-                actions = agent.act()
-                observations, _, _, truncated, info = schedule.step(actions)  # line 14
-                if agent.observe(actions, observations, info["last_reward"], truncated):  # lines 15 to 24
-                    record["alarm_steps"].append(schedule.global_step)
-                    say(f"step {schedule.global_step:,}: alarm, partial model {agent.status.changed} has changed")
-                run.lap("step" if agent.status.updates else "exploration")
-
-            if evaluator.due and (agent.status.updates or evaluator.phase_ended):  # not during the first random steps
-                record["losses"] = checked(agent, record["losses"])
-                with agent.evaluation_policy() as policy:
-                    evaluation = evaluator.record(policy)
-                track(log_evaluation(run, evaluator, evaluation, record["losses"], agent.expect))
-                run.lap("evaluation")
-
-            progress.show(work(schedule.global_step, agent.status.updates), f"step {schedule.global_step:,}")
-            if progress.stop_signal:
-                save()
-                progress.exit_stopped(run.folder)
-            if run.seconds_since_checkpoint >= args.checkpoint_seconds:
-                save()
-
-        save()
-        found = {"partial_models": agent.partition.count, "alarm_steps": record["alarm_steps"]}
-        run.finish(evaluator.summary() | found)
-
-
-def main(args: Args) -> None:
-    run = envs.Run(Path(__file__).stem, asdict(args))
-    if run.summary and not args.evaluate:
-        return report(run)
-    check(args)
-    device = pick_device(args.device)
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes huge pages for large tensors, on Linux
-    torch.set_num_threads(args.threads or torch.get_num_threads())
-    torch.set_float32_matmul_precision(args.matmul_precision)
-    torch.manual_seed(args.seed)
-    task = envs.Task(args.env, args.setup, {"action_repeat": args.action_repeat, "renderer": args.renderer})
-    with closing(envs.Schedule(task, args.phase1_steps, args.phase2_steps, args.num_envs)) as schedule:
-        evaluator = envs.Evaluator(schedule, args.seed, args.eval_every, args.eval_episodes, args.final_episodes)
-        action_size = np.size(schedule.single_action_space.sample())
-
-        if args.evaluate:
-            if not run.has_begun:
-                raise envs.UserError("--evaluate needs a --run-dir that holds a checkpoint")
-            agent = ScImpAgent(args, action_size, 0, device)
-            restore(run, {"schedule": schedule, "agent": agent})
-            with agent.evaluation_policy() as policy:
-                evaluation = evaluator.measure(policy, args.final_episodes)
-            say(f"step {schedule.global_step:,}, phase {schedule.phase}: {evaluation}")
-            if args.capture_video:
-                say(f"video: {run.save_video('evaluation', evaluation.video)}")
-            return
-
-        with torch.device(meta := torch.device("meta")):
-            weights = sum(p.numel() for p in ScImpAgent(args, action_size, 0, meta).parameters())
-        require_memory(memory_needs(args, schedule.max_observations, weights, device))
-        if args.track:
-            require_wandb_account()
-        with run:
-            say(f"{run.algo} on {args.env}, {args.setup}, {args.preset}, seed {args.seed}, {device}: {run.folder}")
-            zeros = run.zeros_on_disk if args.replay_on_disk else partial(zeros_near, device)
-            agent = ScImpAgent(args, action_size, schedule.max_observations, device, zeros)
-            train(args, run, schedule, evaluator, agent)
-    report(run)
+        for _ in experiment.steps("learning"):  # lines 11 to 13 and 37; the environments reset themselves
+            agent.replay.add(experiment.step(agent.act()))  # lines 14 and 23
+            embedded, rewards = agent.embed(agent.replay.unclassified())
+            labels = agent.partition.classify(embedded, rewards)  # lines 15 and 22
+            if (changed := agent.detector.changed_cluster(agent.partition, embedded, rewards, labels)) is not None:
+                agent.changed = changed  # lines 16 and 17
+                agent.replay.clear(changed)  # line 18
+                experiment.log_alarm(changed)
+                break  # to line 19, above
+            agent.replay.assign(labels)  # line 24
+            for _ in experiment.every(args.train_every):
+                losses, states = agent.learn_model()  # lines 25 to 28, or 30 to 33
+                experiment.log(losses | agent.learn_behaviour(states))  # lines 29 and 34 to 36
 
 
 if __name__ == "__main__":
-    with short_errors(torch.OutOfMemoryError):
-        main(parse(Args, PRESETS))
+    Experiment.launch(train, Args, PRESETS)

@@ -1,75 +1,49 @@
 """Regular deep Dyna-Q (REG) on the LoCA benchmark: one replay buffer and one model.
 
-Dyna-Q learns a model of transitions, rewards and terminations from replayed steps, and learns action values from that
-model alone. This is the baseline of Alver et al., "Partial Models for Building Adaptive Model-Based Reinforcement
-Learning Agents", section 6. After a local change, steps from that one place flood its buffer and its model.
+Dyna-Q learns a model of next states, rewards and terminations from replayed transitions, and learns action values from
+that model alone.
+
+This is the baseline of Alver et al., "Partial Models for Building Adaptive Model-Based Reinforcement Learning Agents",
+section 6. After a local change, transitions from that one place flood its buffer and its model.
 
     python algos/dyna_q_reg.py --env mountaincar-loca
 
-Departures from the paper (docs/dyna_q.md lists them all, with the aids that `quick` gives to all four agents):
-- The reward model is told whether the step terminates, and planning updates every action of a state.
+Departures from the paper (docs/dyna_q.md lists them all, with what `quick` adds):
+- The reward model is told whether the transition terminates, and planning updates every action of a state.
 """
 
 import copy
 import math
-import os
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass
-from functools import cache
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
+from numpy.random import Generator
 from torch import Tensor, nn
-from torch.optim.adam import adam
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.utils._pytree import tree_map
 
-import envs
-from envs.console import Progress, log_evaluation, report, require_memory, say
-from envs.errors import short_errors
-from envs.flags import Count, Few, Fraction, Natural, NonNegative, Parallel, Positive, Size, parse
-from envs.maps import picture
-from envs.run import CHECKPOINT, wandb_group
+from envs import Policy
+from envs.errors import UserError
+from envs.experiment.flags import Count, Few, Fraction, LoCAArgs, Natural, NonNegative, Positive, Size
+from envs.experiment.loca import Context, Experiment, Losses, Transitions
 
 
-@dataclass
-class Args:
-    """Deep Dyna-Q on LoCA. Put --preset and --env before --help to see their values."""
-
+@dataclass(kw_only=True)
+class Args(LoCAArgs):
     env: Literal["mountaincar-loca", "minigrid-loca"] = "mountaincar-loca"  # the environment
-    setup: Literal["loca", "loca1", "loca2"] = "loca"  # loca1 adds reward noise, loca2 also a slippery zone
-    preset: Literal["quick", "paper", "smoke"] = "quick"  # any other flag beats the preset
-    seed: Natural = 1  # seed of the agent, the environment and evaluation
-    phase1_steps: Count = 1_250_000  # steps before the reward changes, summed over environments
-    phase2_steps: Natural = 350_000  # steps after it; 0 for a run with no change
-    run_dir: Path | None = None  # by default a new folder in runs/; a run already there is resumed or reported
-    evaluate: bool = False  # score the checkpoint in --run-dir instead of training
-    device: str = "auto"  # auto, cpu, cuda or cuda:N
-    threads: Few = 1  # CPU threads, 0 for all; small networks gain little from a second
-    compile: bool = False  # use torch.compile, with CUDA graphs on a GPU
-    track: bool = False  # log to wandb; set WANDB_MODE=offline to do so without an account
-    wandb_project_name: str = "adaptive-mbrl"  # the wandb project
-    wandb_entity: str | None = None  # the wandb user or team
-    capture_video: bool = False  # save an evaluation episode from the end of each phase
-    checkpoint_seconds: NonNegative = 60.0  # time between checkpoints
-    eval_every: Count = 10_000  # steps between evaluations
-    eval_episodes: Parallel = 32  # episodes in each of those evaluations
-    final_episodes: Parallel = 500  # episodes in the evaluation that gives a phase its score
-
-    # Acting
-    num_envs: Parallel = 128  # parallel environments
     random_steps: Count = 800_000  # steps of the random policy at the start (m)
     epsilon: Fraction = 0.5  # chance of a random action from then on (ε)
-    train_every: Count = 4096  # steps per round of model updates and planning
-    pretrain_rounds: Natural = 60  # rounds without planning, straight after the random steps
+    pretrain_rounds: Natural = 60  # rounds of model updates straight after the random steps
+    train_every: Count = 4096  # steps per round of model updates and planning from then on
 
     # Networks
-    frame_size: Literal[20, 40, 80] = 20  # frames are averaged down to this side
-    channels: Literal[1, 3] = 1  # 1 turns them grey
     convolutions: bool = False  # use Table 6's, on frames of side 80
     activation: Literal["SiLU", "Tanh", "ReLU"] = "SiLU"  # of every hidden layer
     width: Size = 64  # units in a dense layer
@@ -82,43 +56,51 @@ class Args:
 
     # Model learning
     model_updates: Size = 32  # updates in a round
-    batch_size: Size = 192  # steps in a batch
-    model_balance: Fraction = 0.25  # share of a batch drawn equally from terminal and other steps, not uniformly
-    hard_steps: Natural = 64  # extra steps in a batch from among those whose ending is worst predicted
+    batch_size: Size = 192  # transitions in a batch
+    model_balance: Fraction = 0.0  # for even sampling, a variant: half this share of a batch is terminal transitions
+    hard_steps: Natural = 64  # extra transitions in a batch, from among those whose termination is worst predicted
     model_lr: Positive = 2e-3  # learning rate of the model
 
     # Planning
     planning_starts: Size = 256  # replayed states to plan from in a round
-    planning_balance: Fraction = 0.03  # share of those states drawn as --model-balance describes
+    planning_balance: Fraction = 0.0  # as --model-balance, for those states
     rollout_length: Size = 32  # greedy steps imagined from each of those states
-    return_lambda: Fraction = 0.95  # λ of the returns along a rollout
     discount: Fraction = 0.99  # discount per step (γ)
-    confidence: Fraction = 0.9  # probability above which a rare outcome, such as termination, is imagined
     reward_floor: NonNegative = 0.5  # smaller predicted rewards are taken for noise, and count as 0
     snap_frames: bool = True  # replace a predicted frame by the nearest one seen, and train it for that
     planning_updates: Size = 32  # updates of Q in a round
     planning_batch_size: Size = 256  # imagined states in each of those updates
     advantage_scale: Positive = 10.0  # how much larger Q's outputs make the gaps between actions
-    advantage_weight: Positive = 0.4  # weight of the gaps' loss; unstretched, 2 weighs small errors as the paper does
+    advantage_weight: Positive = 0.4  # weight of the gaps' loss; unscaled, 2 weighs small errors as the paper does
     target_every: Count = 1  # rounds between copies of Q to its target
     q_lr: Positive = 3e-3  # learning rate of Q
 
+    def check(self) -> None:
+        super().check()
+        if self.convolutions and (self.env, self.frame_size) != ("minigrid-loca", 80):
+            raise UserError("--convolutions needs --env minigrid-loca and --frame-size 80")
+        if self.random_steps < 100 or self.average_rate == 0:
+            raise UserError("--random-steps must be at least 100, and --average-rate above 0")
 
-# fmt: off
+    def activations(self) -> float:
+        states = self.model_updates * self.batch_size + 3 * self.planning_starts * self.rollout_length
+        return 4 * states * (self.width + self.channels * self.frame_size**2)
+
+
 PRESETS: dict[str, dict[str, Any]] = {
+    "quick mountaincar-loca": dict(phase1_steps=1_250_000, phase2_steps=350_000),
     "quick minigrid-loca": dict(
         phase1_steps=90_000, phase2_steps=60_000, eval_every=2_000, eval_episodes=50,
         num_envs=32, random_steps=30_000, train_every=512, pretrain_rounds=120,
         activation="ReLU", width=128, state_layers=1, joint_width=128, q_layers=2, input_gain=15.0, average_rate=0.06,
-        model_updates=8, batch_size=128, hard_steps=0, confidence=0.5,
+        model_updates=8, batch_size=128, hard_steps=0,
         planning_starts=192, rollout_length=6, discount=0.97, planning_updates=16, planning_batch_size=128,
         advantage_scale=3.0, advantage_weight=1.0,
     ),
     "paper": dict(  # what the two domains share
         eval_episodes=10, final_episodes=100, num_envs=1, train_every=1, pretrain_rounds=0,
-        input_gain=1.0, average_rate=1.0, hard_steps=0, rollout_length=1, confidence=0.5, reward_floor=0.0,
-        snap_frames=False, advantage_scale=1.0, advantage_weight=2.0,
-        model_balance=0.0, planning_balance=0.0,
+        input_gain=1.0, average_rate=1.0, hard_steps=0, rollout_length=1, reward_floor=0.0, snap_frames=False,
+        advantage_scale=1.0, advantage_weight=2.0,
     ),
     "paper mountaincar-loca": dict(  # Tables 2 to 4
         phase1_steps=1_500_000, phase2_steps=3_000_000, random_steps=50_000,
@@ -138,242 +120,128 @@ PRESETS: dict[str, dict[str, Any]] = {
         model_updates=2, batch_size=32, hard_steps=2, planning_starts=8, rollout_length=2, planning_updates=2,
     ),
     "smoke mountaincar-loca": dict(phase1_steps=102_000, num_envs=128, random_steps=100_000),
-}
-# fmt: on
+}  # fmt: skip
+
+RETURN_LAMBDA = 0.95  # λ of the returns along an imagined rollout
+HARD_POOL = 16_384  # each round ranks so many transitions by their error, and calls the worst 256 hard
 
 
-def check(args: Args) -> None:
-    """Refuse flags that make sense alone but not together."""
-    if args.phase1_steps <= args.random_steps:
-        raise envs.UserError(f"--phase1-steps must exceed --random-steps ({args.random_steps}), or nothing is learned")
-    if args.convolutions and (args.env, args.frame_size) != ("minigrid-loca", 80):
-        raise envs.UserError("--convolutions needs --env minigrid-loca and --frame-size 80")
-    if args.average_rate == 0:
-        raise envs.UserError("--average-rate must be above 0")
-    if args.random_steps < 100:
-        raise envs.UserError("--random-steps must be at least 100")
-
-
-# ------------------------------------------------------------------------------------------------------------ Replay
-
-ACTIONS = 3  # in both domains
-HARD_STEPS = 256  # those of a round, picked from 64 times as many
-
-
-class Growing(nn.Module):
-    """An array that can be appended to, and that goes into checkpoints."""
-
-    def __init__(self, dtype: Any) -> None:
-        super().__init__()
-        self.storage, self.size = np.empty(16, dtype), 0
-
-    @property
-    def rows(self) -> np.ndarray:
-        return self.storage[: self.size]
-
-    def extend(self, rows: np.ndarray) -> None:
-        if self.size + len(rows) > len(self.storage):
-            self.storage = np.concatenate([self.rows, rows, np.empty(self.size // 2, self.storage.dtype)])
-        else:
-            self.storage[self.size : self.size + len(rows)] = rows
-        self.size += len(rows)
-
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor(self.rows.view(np.uint8))
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self.storage = np.frombuffer(bytearray(state.numpy()), self.storage.dtype)
-        self.size = len(self.storage)
+# ---------- Replay
 
 
 class Batch(NamedTuple):
-    states: Tensor  # [step, size]
-    actions: Tensor  # one-hot, [step, 1, action]
-    moves: Tensor  # the next frame, or the vector's standardised change: [step, size]
-    rewards: Tensor  # [step]
-    terminated: Tensor  # [step]; false at a time limit
+    states: Tensor  # [..., size]
+    actions: Tensor  # one-hot, [..., 1, action]
+    rewards: Tensor
+    next_states: Tensor  # [..., size]
+    terminated: Tensor  # 0 at a time limit
 
 
-def upload(values: Any, device: torch.device) -> Tensor:
-    return torch.as_tensor(values).to(device, non_blocking=True)
+class Replay:
+    """Every transition of the run."""
+
+    def __init__(self, code: Any, context: Context) -> None:
+        fields = {"state": code, "action": np.int8, "next_state": code, "reward": np.float32, "terminated": bool}
+        self.rows, self.size = context.zeros((context.capacity,), list(fields.items())), 0
+        self.terminals = array("q")  # their indices
+
+    def add(self, *columns: np.ndarray) -> np.ndarray:
+        """Returns the new transitions' indices."""
+        indices = self.size + np.arange(len(columns[0]))
+        self.rows[indices] = np.rec.fromarrays(columns, self.rows[:0].dtype)
+        self.terminals.extend(indices[columns[-1]].tolist())
+        self.size += len(indices)
+        return indices
+
+    def sample(self, count: int, balance: float, rng: Generator) -> np.ndarray:
+        """Uniformly random indices, but for the share that `balance` gives to terminal transitions."""
+        terminal = rng.choice(self.terminals, rng.binomial(count, balance / 2) if self.terminals else 0)
+        return rng.permutation(np.append(terminal, rng.integers(self.size, size=count - len(terminal))))
 
 
-def squared_distances(points: Tensor, others: Tensor) -> Tensor:
-    return points.square().sum(-1, keepdim=True) + others.square().sum(1) - 2 * points @ others.T
-
-
-@cache
-def shrink(frame: bytes, shape: tuple[int, ...], size: int, channels: int) -> np.ndarray:
-    """A frame averaged down and flattened. There are few distinct ones, so each is done once."""
-    image = Image.frombytes("RGB", (shape[1], shape[0]), frame).convert("L" if channels == 1 else "RGB")
-    return np.asarray(image.reduce(shape[0] // size)).reshape(size, size, -1).transpose(2, 0, 1).ravel()
-
-
-class States(nn.Module):
-    """Turns observations into codes for the replay, and codes into states, the flat input of the networks.
+class Codec:
+    """Turns observations into states, the networks' flat input, and into codes, which the replay stores.
 
     A vector is its own code. A frame's code is its number among the distinct frames, each of which is stored once.
     """
 
-    centre: Tensor
-    scale: Tensor
-    change_scale: Tensor
+    def __init__(self, args: Args, context: Context) -> None:
+        self.shape, self.size = context.observation_shape, math.prod(context.observation_shape)
+        self.pixels = len(self.shape) == 3
+        self.snap = self.pixels and args.snap_frames
+        self.centre, self.scale, self.change_scale = torch.tensor([0.0, 1, 1], device=context.device)
+        self.codes: dict[bytes, int] = {}
+        self.frames = torch.zeros(0, self.size, device=context.device)  # the state of each of those codes
 
-    def __init__(self, args: Args, shape: tuple[int, ...]) -> None:
-        super().__init__()
-        self.args, self.shape, self.pixels = args, shape, len(shape) == 3
-        self.size = args.channels * args.frame_size**2 if self.pixels else shape[0]
-        code = np.int32 if self.pixels else (np.float32, shape)
-        # A step is a state, the action taken there, and what followed.
-        fields = {"state": code, "action": np.int8, "next": code, "reward": np.float32, "terminated": bool}
-        self.step_dtype = np.dtype(list(fields.items()))
-        self.numbers: dict[bytes, int] = {}
-        self.seen = torch.empty(0)  # the states of those frames, made when needed
-        for name in ("centre", "scale", "change_scale"):
-            self.register_buffer(name, torch.ones(self.size))
+    def __call__(self, observations: np.ndarray) -> Tensor:
+        return (upload(observations, self.centre.device).flatten(-len(self.shape)) - self.centre) / self.scale
 
     def encode(self, observations: np.ndarray) -> np.ndarray:
         if not self.pixels:
             return observations
-        return np.array([self.numbers.setdefault(frame.tobytes(), len(self.numbers)) for frame in observations])
+        codes = np.array([self.codes.setdefault(frame.tobytes(), len(self.codes)) for frame in observations], int)
+        if len(self.codes) > len(self.frames):
+            self.frames = self(np.frombuffer(b"".join(self.codes), np.uint8).reshape(-1, *self.shape))
+        return codes
 
-    def unscaled(self, observations: Any) -> Tensor:
-        if self.pixels:
-            sizes = self.shape, self.args.frame_size, self.args.channels
-            observations = [shrink(bytes(frame), *sizes) for frame in observations]
-        return upload(np.array(observations, np.float32), self.centre.device)
+    def decode(self, codes: np.ndarray) -> Tensor:
+        return F.embedding(upload(codes, self.frames.device), self.frames) if self.pixels else self(codes)
 
-    def of(self, observations: Any) -> Tensor:
-        return (self.unscaled(observations) - self.centre) / self.scale
-
-    def forward(self, codes: np.ndarray) -> Tensor:
-        if not self.pixels:
-            return self.of(codes)
-        if len(self.seen) < len(self.numbers):
-            self.seen = self.of(self.numbers)
-        return self.seen.index_select(0, upload(codes.astype(int), self.seen.device))
-
-    def calibrate(self, steps: np.ndarray) -> None:
+    def calibrate(self, rows: np.ndarray) -> None:
         """Scale states to about ±1, and the changes of vectors likewise."""
         if self.pixels:
-            frames = self.unscaled(self.numbers)
-            self.centre[:], self.scale[:] = frames.mean(0), (frames - frames.mean(0)).abs().max().clamp(min=1)
+            frames = self.frames  # not yet scaled
+            self.centre, self.scale = frames.mean(0), (frames - frames.mean(0)).abs().max().clamp(min=1)
+            self.frames = (frames - self.centre) / self.scale
         else:
-            low, high = self.unscaled(steps["next"]).aminmax(dim=0)
-            self.centre[:], self.scale[:] = (high + low) / 2, (high - low) / 2
-            self.change_scale[:] = (self(steps["next"]) - self(steps["state"])).std(0)
+            low, high = upload(rows["next_state"], self.centre.device).aminmax(dim=0)
+            self.centre, self.scale = (high + low) / 2, (high - low) / 2
+            self.change_scale = (self(rows["next_state"]) - self(rows["state"])).std(0)
 
-    def batch(self, steps: np.ndarray) -> Batch:
-        states, reached = self(steps["state"]), self(steps["next"])
-        moves = reached if self.pixels else (reached - states) / self.change_scale
-        columns = np.eye(ACTIONS)[steps["action"], None], steps["reward"], steps["terminated"]
-        actions, rewards, terminated = (upload(column.astype(np.float32), states.device) for column in columns)
-        return Batch(states, actions, moves, rewards, terminated)
-
-    @property
-    def candidates(self) -> Tensor | None:
-        """The states that a predicted frame is snapped to, if any."""
-        return self.seen if self.pixels and self.args.snap_frames else None
-
-    def after(self, states: Tensor, moves: Tensor) -> Tensor:
-        """The states that predicted moves lead to, [state, action, size]."""
+    def next_states(self, states: Tensor, outputs: Tensor) -> Tensor:
+        """From the transition network's outputs, which are frames, or the standardised changes of vectors."""
         if not self.pixels:
-            return (states[:, None] + moves * self.change_scale).clamp(-1, 1)
-        return moves if self.candidates is None else self.seen[squared_distances(moves, self.seen).argmin(-1)]
+            return (states[:, None] + outputs * self.change_scale).clamp(-1, 1)
+        return self.frames[self.closeness(outputs).argmax(-1)] if self.snap else outputs
 
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor(np.frombuffer(b"".join(self.numbers), np.uint8))
+    def closeness(self, outputs: Tensor) -> Tensor:
+        """Minus the squared distance to each frame, but for the ‖outputs‖² that they all share."""
+        return 2 * outputs @ self.frames.T - self.frames.square().sum(1)
 
-    def set_extra_state(self, state: Tensor) -> None:
-        self.encode(state.numpy().reshape(-1, *self.shape))
-
-
-def share_out(sizes: list[int], count: int, balance: float, rng: np.random.Generator) -> np.ndarray:
-    """Which group each of `count` draws is from: `balance` of them equally from each, the rest by the groups' sizes."""
-    size = np.array(sizes)
-    return rng.choice(len(size), count, p=balance * (size > 0) / (size > 0).sum() + (1 - balance) * size / size.sum())
-
-
-def draw(groups: list[np.ndarray], labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A uniformly random row from the group that each label names."""
-    drawn = np.empty(len(labels), groups[0].dtype)
-    for label, group in enumerate(groups):
-        drawn[labels == label] = group[rng.integers(len(group), size=(labels == label).sum())]
-    return drawn
+    def transition_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        if self.snap:  # a cross-entropy over the frames
+            right = (batch.next_states * (2 * outputs - batch.next_states)).sum(1)
+            return (self.closeness(outputs).logsumexp(1) - right).mean()
+        targets = batch.next_states if self.pixels else (batch.next_states - batch.states) / self.change_scale
+        return F.smooth_l1_loss(outputs, targets, reduction="none").sum(1).mean()
 
 
-class IndexedReplay(nn.Module):
-    """Every step of the run, and for each label the list of the steps that have it."""
-
-    def __init__(self, step_dtype: np.dtype, labels: int) -> None:
-        super().__init__()
-        self.steps = Growing(step_dtype)
-        self.lists: Any = nn.ModuleList(Growing(np.int64) for _ in range(labels))
-
-    def add(self, steps: np.ndarray, labels: np.ndarray) -> None:
-        for label, indices in enumerate(self.lists):
-            indices.extend(self.steps.size + np.flatnonzero(labels == label))
-        self.steps.extend(steps)
-
-    def sample(self, count: int, balance: float, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Steps and their labels."""
-        labels = share_out([indices.size for indices in self.lists], count, balance, rng)
-        return self.steps.rows[draw([indices.rows for indices in self.lists], labels, rng)], labels
+def upload(values: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(values.copy()).to(device, non_blocking=True)
 
 
-# ----------------------------------------------------------------------------------------------- Faster convolutions
-# Only MiniGrid's `paper` preset uses these.
+# ---------- Networks
 
 
-class Spread(nn.ConvTranspose2d):
-    """A transposed convolution of a 1×1 image is a matrix product, and is much faster as one."""
-
-    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        kernels: Any = self.weight.permute(0, 2, 3, 1)  # [input, row, column, channel]
-        return ((input.flatten(1) @ kernels.flatten(1)).unflatten(1, kernels.shape[1:]) + self.bias).permute(0, 3, 1, 2)
-
-
-class OncePerRow(nn.Sequential):
-    """Layers that take each distinct row of a batch once, since MiniGrid's batches hold many repeated frames."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not input.is_cpu or torch.compiler.is_compiling():  # these gain more from fixed shapes
-            return super().forward(input)
-        prints = F.linear(input.detach(), fingerprint(input.shape[1])).numpy()
-        _, first, inverse = np.unique(prints.view("V16").ravel(), return_index=True, return_inverse=True)
-        first = np.resize(first, min(len(input), math.ceil(len(first) / 8) * 8))  # each new size is tuned for anew
-        distinct = super().forward(input.index_select(0, torch.from_numpy(first)))
-        return distinct.index_select(0, torch.from_numpy(inverse))
-
-
-@cache
-def fingerprint(size: int) -> Tensor:
-    """Rows that agree on these four projections are the same."""
-    return torch.randn(4, size, generator=torch.Generator().manual_seed(0))
-
-
-# ---------------------------------------------------------------------------------------------------------- Networks
-
-
-def mlp(args: Args, inputs: int, widths: list[int], outputs: int = 0) -> nn.Sequential:
+def mlp(inputs: int, widths: list[int], activation: str, outputs: int = 0) -> nn.Sequential:
     """Hidden layers of the given widths, then a linear layer if `outputs` asks for one."""
     layers = nn.Sequential()
     for before, after in pairwise([inputs, *widths]):
-        layers.extend([nn.Linear(before, after), getattr(nn, args.activation)()])
+        layers.extend([nn.Linear(before, after), getattr(nn, activation)()])
     return layers.append(nn.Linear([inputs, *widths][-1], outputs)) if outputs else layers
 
 
 def encoder(args: Args, size: int, widths: list[int], outputs: int = 0) -> tuple[nn.Sequential, int]:
     """An MLP on states, after Table 6's convolutions if they are asked for. Also returns the size of its output."""
-    layers = OncePerRow() if args.convolutions else nn.Sequential()
+    layers = nn.Sequential()
     if args.convolutions:
         layers.append(nn.Unflatten(1, (args.channels, 80, 80)))
         for shape in [(args.channels, 32, 8, 4), (32, 64, 3, 2), (64, 64, 3, 2)]:  # 80 → 19 → 9 → 4 pixels
             layers.extend([nn.Conv2d(*shape), getattr(nn, args.activation)()])
         layers, size = layers.append(nn.Flatten()), 64 * 4 * 4
-    layers.extend(mlp(args, size, widths, outputs))
-    for parameter in layers[:1].parameters():
-        parameter.data *= args.input_gain
+    layers.extend(mlp(size, widths, args.activation, outputs))
+    for weight in layers[:1].parameters():
+        weight.data *= args.input_gain
     return layers, outputs or [size, *widths][-1]
 
 
@@ -385,14 +253,14 @@ class Predictor(nn.Module):
         widths = [args.width] * (args.state_layers - 1) + [args.joint_width] if args.state_layers else []
         self.before, features = encoder(args, size, widths)
         joined = features + conditions
-        self.output_size = outputs or (args.width if args.action_layers else joined)
         if draws_frames:  # 1 → 6 → 26 → 80 pixels
-            self.after: nn.Sequential = OncePerRow(nn.Unflatten(1, (joined, 1, 1)))
-            for layer in [Spread(joined, 64, 6), nn.ConvTranspose2d(64, 32, 6, 4)]:
-                self.after.extend([layer, getattr(nn, args.activation)()])
+            self.after = nn.Sequential(nn.Unflatten(1, (joined, 1, 1)))
+            for shape in [(joined, 64, 6, 1), (64, 32, 6, 4)]:
+                self.after.extend([nn.ConvTranspose2d(*shape), getattr(nn, args.activation)()])
             self.after.extend([nn.ConvTranspose2d(32, args.channels, 5, 3), nn.Flatten()])
         else:
-            self.after = mlp(args, joined, [args.width] * args.action_layers, outputs)
+            self.after = mlp(joined, [args.width] * args.action_layers, args.activation, outputs)
+        self.output_size = outputs or (args.width if args.action_layers else joined)
 
     def forward(self, states: Tensor, conditions: Tensor) -> Tensor:
         """[state, size] and [state, case, condition] → [state, case, output]"""
@@ -400,540 +268,207 @@ class Predictor(nn.Module):
         return self.after(torch.cat([features, conditions], -1).flatten(0, 1)).unflatten(0, conditions.shape[:2])
 
 
-class Outcome(NamedTuple):
-    """What a model expects of each action in each state."""
-
-    moves: Tensor  # [state, action, size]
-    rewards: Tensor  # [state, action]
-    terminated: Tensor  # [state, action]
-
-
-def every_action(states: Tensor) -> Tensor:
-    return torch.eye(ACTIONS, device=states.device).expand(len(states), -1, -1)
-
-
 class Model(nn.Module):
-    """Three networks. The reward's is told whether the step terminates, so no goal pays without ending the episode."""
+    """Three networks. The reward's is told whether the episode ends, so that no goal pays without ending it."""
 
-    def __init__(self, args: Args, size: int) -> None:
+    def __init__(self, args: Args, size: int, actions: int) -> None:
         super().__init__()
-        self.confidence = args.confidence
-        self.transition = Predictor(args, size, ACTIONS, size, draws_frames=args.convolutions)
-        self.termination = Predictor(args, size, ACTIONS, 1)
-        self.reward = Predictor(args, size, ACTIONS + 1, 1)
+        self.transition = Predictor(args, size, actions, size, draws_frames=args.convolutions)
+        self.termination = Predictor(args, size, actions, 1)
+        self.reward = Predictor(args, size, actions + 1, 1)
 
-    def predict(self, states: Tensor) -> Outcome:
-        actions = every_action(states)
-        terminated = (self.termination(states, actions).sigmoid() > self.confidence).float()
+    def forward(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The transition network's output, the reward and the termination, all [state, action, ...]."""
+        terminated = (self.termination(states, actions) > 0).float()
         rewards = self.reward(states, torch.cat([actions, terminated], -1))
-        return Outcome(self.transition(states, actions), rewards[..., 0], terminated[..., 0])
-
-    def forward(self, batch: Batch, candidates: Tensor | None) -> dict[str, Tensor]:
-        """The losses."""
-        rewards = self.reward(batch.states, torch.cat([batch.actions, batch.terminated[:, None, None]], -1))
-        return {"reward": F.mse_loss(rewards.flatten(), batch.rewards), **dynamics_losses(self, batch, candidates)}
+        return self.transition(states, actions), rewards[..., 0], terminated[..., 0]
 
 
-def dynamics_losses(model: Any, batch: Batch, candidates: Tensor | None) -> dict[str, Tensor]:
-    """With candidates, the predicted frame need only be nearer the right one than the others."""
-    moves = model.transition(batch.states, batch.actions)[:, 0]
-    if candidates is None:
-        errors = F.smooth_l1_loss(moves, batch.moves, reduction="none").sum(1)
-    else:
-        # A cross-entropy whose logits are the negated squared distances, less the ‖moves‖² that they all share
-        right = (batch.moves * (2 * moves - batch.moves)).sum(1)
-        errors = (2 * moves @ candidates.T - candidates.square().sum(1)).logsumexp(1) - right
-    logits = model.termination(batch.states, batch.actions).flatten()
-    return {"transition": errors.mean(), "termination": F.binary_cross_entropy_with_logits(logits, batch.terminated)}
-
-
-# ------------------------------------------------------------------------------------------------------ Optimisation
-
-
-def laid_out(weight: Tensor, gradient: Tensor) -> Tensor:
-    """The fused step pairs the two up by their place in memory."""
-    return gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
-
-
-class Adam:
-    """torch's Adam in its functional form, since an optimiser object would cut a compiled update into pieces."""
-
-    def __init__(self, network: nn.Module, lr: float) -> None:
-        self.lr = lr
-        self.weights: list[Tensor] = list(network.parameters())
-        self.state = [
-            {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight), "step": weight.new_zeros(())}
-            for weight in self.weights
-        ]
-        for moments in self.state:
-            for tensor in moments.values():
-                torch._dynamo.mark_static_address(tensor)  # so that a CUDA graph may change it in place
-
-    def descend(self, loss: Tensor) -> None:
-        """One step. Frozen weights are left alone."""
-        free = [index for index, weight in enumerate(self.weights) if weight.requires_grad]
-        weights = [self.weights[index] for index in free]
-        gradients = list(map(laid_out, weights, torch.autograd.grad(loss, weights)))
-        means, squares, steps = ([self.state[i][name] for i in free] for name in ("exp_avg", "exp_avg_sq", "step"))
-        traced = torch.compiler.is_compiling()  # the compiler does its own fusing
-        how: dict[str, Any] = dict(fused=not traced, foreach=traced, capturable=traced, amsgrad=False, maximize=False)
-        rule: dict[str, Any] = dict(lr=self.lr, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.0)
-        with torch.no_grad():
-            adam(weights, gradients, means, squares, [], steps, decoupled_weight_decay=True, **how, **rule)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"state": dict(enumerate(self.state))}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Weights that it leaves out start afresh."""
-        for index, moments in enumerate(self.state):
-            for name, tensor in moments.items():
-                tensor.copy_(torch.as_tensor(saved["state"].get(index, {}).get(name, 0)))
-
-
-def compiled(function: Callable, args: Args, device: torch.device) -> Callable:
-    """With --compile one graph, gradients and Adam included, which a GPU replays with a single launch."""
-    if not args.compile:
-        return function
-    torch._dynamo.config.trace_autograd_ops = True
-    torch._dynamo.config.recompile_limit = 256  # each network, batch size and set of frozen weights has its own graph
-    mode = "reduce-overhead" if device.type == "cuda" else None
-    return torch.compile(function, mode=mode, fullgraph=True, dynamic=False)
-
-
-class Learner(nn.Module):
-    """A network whose `forward` gives its losses, its optimiser, and the moving average of it that is put to use."""
+class Learner:
+    """A network, its optimiser, and the moving average of its weights, which is what planning and acting use."""
 
     def __init__(self, network: Any, lr: float, args: Args, device: torch.device) -> None:
-        super().__init__()
-        self.network = network.to(device, memory_format=torch.channels_last)
-        self.average: Any = copy.deepcopy(network).requires_grad_(False)
-        self.optimiser, self.average_rate = Adam(network, lr), args.average_rate
-        self.averages: list[Tensor] = list(self.average.parameters())
-        self.step = compiled(self._step, args, device)
+        self.network = network.to(device)
+        self.optimiser = torch.optim.Adam(network.parameters(), lr, fused=True)
+        self.average = AveragedModel(network, multi_avg_fn=get_ema_multi_avg_fn(1 - args.average_rate))
 
-    def _step(self, *inputs: Any) -> dict[str, Tensor]:
-        losses = self.network(*inputs)
-        self.optimiser.descend(torch.stack([*losses.values()]).sum())
-        with torch.no_grad():
-            torch._foreach_lerp_(self.averages, self.optimiser.weights, self.average_rate)
-        return {name: loss.detach() for name, loss in losses.items()}
-
-    def learn(self, batches: Iterator[tuple], *common: Any) -> dict[str, Tensor]:
-        """One Adam step on each batch. Returns the last losses."""
-        for batch in batches:
-            torch.compiler.cudagraph_mark_step_begin()
-            losses = self.step(*batch, *common)
-        return {f"losses/{name}": loss.clone() for name, loss in losses.items()}  # a CUDA graph reuses its outputs
-
-    def get_extra_state(self) -> dict[str, Any]:
-        return self.optimiser.state_dict()
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.optimiser.load_state_dict(state)
+    def descend(self, losses: Losses) -> Losses:
+        self.optimiser.zero_grad()
+        torch.stack([*losses.values()]).sum().backward()
+        self.optimiser.step()
+        self.average.update_parameters(self.network)
+        return losses
 
 
-def require_finite(values: Tensor) -> Tensor:
-    if not values.isfinite().all():
-        raise FloatingPointError("a loss or a weight is not finite. The last checkpoint is kept")
-    return values
+def compiled(function: Callable, args: Args) -> Callable:
+    """With --compile, the function and its gradient each become one CUDA graph."""
+    if not args.compile:
+        return function
+    torch._dynamo.config.recompile_limit = 256  # a graph for each shape and set of frozen weights
+    graph = torch.compile(function, mode="reduce-overhead", fullgraph=True, dynamic=False)
+
+    def call(*inputs: Any) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()
+        return tree_map(Tensor.clone, graph(*inputs))  # a CUDA graph overwrites its outputs
+
+    return call
 
 
-def minibatches(count: int, *parts: Any) -> Iterator[tuple]:
-    """Cut tensors, and batches of them, into `count` pieces each."""
-    pieces = (
-        part.chunk(count) if torch.is_tensor(part) else map(Batch._make, minibatches(count, *part)) for part in parts
-    )
-    return zip(*pieces, strict=True)
+# ---------- Losses
 
 
-# ---------------------------------------------------------------------------------------------------------- Planning
+def termination_errors(model: Model, batch: Batch) -> Tensor:
+    logits = model.termination(batch.states, batch.actions).flatten()
+    return F.binary_cross_entropy_with_logits(logits, batch.terminated, reduction="none")
 
 
-def stretch(values: Tensor, factor: float) -> Tensor:
-    """Scale the gaps between the actions' values, and keep their mean."""
+def model_losses(model: Model, codec: Codec, batch: Batch) -> Losses:
+    conditions = torch.cat([batch.actions, batch.terminated[:, None, None]], -1)
+    return {
+        "reward": F.mse_loss(model.reward(batch.states, conditions).flatten(), batch.rewards),
+        "transition": codec.transition_loss(model.transition(batch.states, batch.actions)[:, 0], batch),
+        "termination": termination_errors(model, batch).mean(),
+    }
+
+
+def scale_advantages(values: Tensor, factor: float) -> Tensor:
+    """Keeps the actions' mean. One action changes a value very little, so Q's network learns the gaps enlarged."""
     return values.mean(-1, keepdim=True).lerp(values, factor)
 
 
-class ActionValues(nn.Module):
-    """Q. One action changes a value very little, so the network learns the values with their gaps stretched."""
-
-    def __init__(self, args: Args, size: int) -> None:
-        super().__init__()
-        self.scale, self.weight = args.advantage_scale, args.advantage_weight
-        self.stretched, _ = encoder(args, size, [args.width] * args.q_layers, ACTIONS)
-
-    def values(self, states: Tensor) -> Tensor:
-        return stretch(self.stretched(states), 1 / self.scale)
-
-    def forward(self, states: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """The losses. The gaps get a robust one, since they are huge along the few edges where the value jumps."""
-        errors = self.stretched(states) - stretch(targets, self.scale)
-        mean = errors.mean(1, keepdim=True)
-        advantage = self.weight * F.smooth_l1_loss(errors, mean.expand_as(errors))
-        return {"value": mean.square().mean(), "advantage": advantage}
+def q_losses(q: nn.Module, states: Tensor, targets: Tensor, args: Args) -> Losses:
+    errors = q(states) - scale_advantages(targets, args.advantage_scale)
+    mean = errors.mean(1, keepdim=True)
+    advantage = F.smooth_l1_loss(errors, mean.expand_as(errors))  # robust: gaps are huge where the value jumps
+    return {"value": mean.square().mean(), "advantage": args.advantage_weight * advantage}
 
 
-def lambda_targets(one_step: Tensor, taken: Tensor, going_on: Tensor, onward: Tensor, decay: float) -> Tensor:
+def lambda_targets(one_step: Tensor, actions: Tensor, continues: Tensor, next_values: Tensor, decay: float) -> Tensor:
     """Targets for every action along rollouts, [time, rollout, action], from their one-step targets.
 
-    The rest are [time, rollout]: the action taken, whether the episode went on, and the value of the state reached.
-    All of a state's targets move by the λ-return's correction to that of the action taken. `decay` is γλ.
+    The rest are [time, rollout], and are those of the action taken. All of a state's targets move by the λ-return's
+    correction to that action's. `decay` is γλ.
     """
-    followed, corrections = one_step.gather(2, taken[..., None])[..., 0], torch.zeros_like(onward)
-    for time in reversed(range(len(taken) - 1)):
-        corrections[time] = decay * going_on[time] * (followed[time + 1] + corrections[time + 1] - onward[time])
+    taken, corrections = one_step.gather(2, actions[..., None])[..., 0], torch.zeros_like(next_values)
+    for time in reversed(range(len(actions) - 1)):
+        corrections[time] = decay * continues[time] * (taken[time + 1] + corrections[time + 1] - next_values[time])
     return one_step + corrections[..., None]
 
 
-class Planner(nn.Module):
-    """Learns Q from a model's predictions, and from nothing else."""
-
-    def __init__(self, args: Args, size: int, device: torch.device) -> None:
-        super().__init__()
-        self.args, self.q = args, Learner(ActionValues(args, size), args.q_lr, args, device)
-        self.target = copy.deepcopy(self.q.average)
-        self.imagine = compiled(self._imagine, args, device)
-
-    def greedy(self, states: Tensor) -> np.ndarray:
-        return self.q.average.stretched(states).argmax(1).cpu().numpy()
-
-    @torch.no_grad()
-    def _imagine(self, predict: Callable[[Tensor], Outcome], after: Callable, starts: Tensor) -> tuple[Tensor, Tensor]:
-        """Follow the greedy policy in the model, starting again at a goal. Returns the states and their targets."""
-        args, states, rollout, trace = self.args, starts, torch.arange(len(starts), device=starts.device), []
-        for _ in range(args.rollout_length):
-            moves, rewards, terminated = predict(states)
-            reached = after(states, moves)  # [rollout, action, size]
-            onward = self.target.values(reached.flatten(0, 1)).amax(1).view_as(rewards)
-            one_step = F.hardshrink(rewards, args.reward_floor) + args.discount * (1 - terminated) * onward
-            if args.rollout_length == 1:  # the paper's one-step target
-                return states, one_step
-            taken = self.target.stretched(states).argmax(1)
-            going_on = terminated[rollout, taken] == 0
-            trace.append((states, one_step, taken, going_on, onward[rollout, taken]))
-            states = reached[rollout, taken].where(going_on[:, None], starts)
-        visited, one_step, taken, going_on, onward = (torch.stack(part) for part in zip(*trace, strict=True))
-        targets = lambda_targets(one_step, taken, going_on, onward, args.discount * args.return_lambda)
-        return visited.flatten(0, 1), targets.flatten(0, 1)
-
-    def plan(
-        self, predict: Callable[[Tensor], Outcome], after: Callable, starts: Tensor, rounds: int
-    ) -> dict[str, Tensor]:
-        args = self.args
-        if rounds % args.target_every == 0:
-            self.target.load_state_dict(self.q.average.state_dict())
-        torch.compiler.cudagraph_mark_step_begin()
-        states, targets = self.imagine(predict, after, starts)
-        count = args.planning_updates * args.planning_batch_size
-        order = torch.randperm(max(len(states), count))[:count] % len(states)  # shuffled, and repeated if too few
-        order = upload(order, states.device)
-        return self.q.learn(minibatches(args.planning_updates, states.index_select(0, order), targets[order]))
+@torch.no_grad()
+def imagine(predict: Callable, q: nn.Module, starts: Tensor, args: Args) -> tuple[Tensor, Tensor]:
+    """Follow q's greedy policy in the model, starting again after a goal. Returns the states met and their targets."""
+    states, rollouts, trace = starts, torch.arange(len(starts), device=starts.device), []
+    for _ in range(args.rollout_length):
+        next_states, rewards, terminated = predict(states)  # [rollout, action, ...]
+        next_values = scale_advantages(q(next_states.flatten(0, 1)), 1 / args.advantage_scale).amax(1).view_as(rewards)
+        one_step = F.hardshrink(rewards, args.reward_floor) + args.discount * (1 - terminated) * next_values
+        actions = q(states).argmax(1)
+        continues = terminated[rollouts, actions] == 0
+        trace.append((states, one_step, actions, continues, next_values[rollouts, actions]))
+        states = next_states[rollouts, actions].where(continues[:, None], starts)
+    states, one_step, actions, continues, next_values = (torch.stack(part) for part in zip(*trace, strict=True))
+    targets = lambda_targets(one_step, actions, continues, next_values, args.discount * RETURN_LAMBDA)
+    return states.flatten(0, 1), targets.flatten(0, 1)
 
 
-# ------------------------------------------------------------------------------------------------------------- Agent
+# ---------- Agent
 
 
-class Episodes(nn.Module):
-    """Where each training environment is, which turns what they return into steps."""
+class Agent:
+    def __init__(self, args: Args, context: Context) -> None:
+        self.args, self.device, self.rng = args, context.device, context.rng
+        self.codec, self.one_hot = Codec(args, context), torch.eye(context.action_size, device=self.device)
+        size, actions = self.codec.size, context.action_size
+        self.replay = Replay(np.int32 if self.codec.pixels else (np.float32, (size,)), context)
+        self.model = Learner(Model(args, size, actions), args.model_lr, args, self.device)
+        self.q = Learner(encoder(args, size, [args.width] * args.q_layers, actions)[0], args.q_lr, args, self.device)
+        self.target_q, self.planning_rounds = copy.deepcopy(self.q.network), 0
+        self.model_losses, self.q_losses, self.imagine = (compiled(f, args) for f in (model_losses, q_losses, imagine))
 
-    def __init__(self, step_dtype: np.dtype) -> None:
-        super().__init__()
-        self.now = Growing([("state", step_dtype["state"]), ("over", bool)])
-        self.step_dtype = step_dtype
-
-    def begin(self, codes: np.ndarray) -> None:
-        self.now.extend(np.zeros(len(codes), self.now.rows.dtype))
-        self.now.rows["state"] = codes
-
-    def advance(
-        self, actions: np.ndarray, codes: np.ndarray, rewards: np.ndarray, terminated: np.ndarray, truncated: np.ndarray
-    ) -> np.ndarray:
-        """An environment whose episode was over has ignored its action and restarted, which is no step."""
-        now, steps = self.now.rows, np.empty(len(codes), self.step_dtype)
-        steps["state"], steps["action"], steps["next"] = now["state"], actions, codes
-        steps["reward"], steps["terminated"] = rewards, terminated
-        steps = steps[~now["over"]]
-        now["state"], now["over"] = codes, terminated | truncated
-        return steps
-
-
-@dataclass
-class Status:
-    """It counts the agent's own steps, and knows nothing of the phases."""
-
-    random_steps_left: int
-    round_credit: int = 0  # in steps; a round spends `train_every`
-    model_only_left: int = 0
-    rounds: int = 0
-
-
-class RegularAgent(nn.Module):
-    def __init__(self, args: Args, observation_shape: tuple[int, ...], device: torch.device) -> None:
-        super().__init__()
-        self.args, self.device = args, device
-        self.rng = np.random.default_rng([args.seed, 0, 1])  # a stream apart from the environment's
-        self.status = Status(args.random_steps)
-        self.states = States(args, observation_shape)
-        size, step_dtype = self.states.size, self.states.step_dtype
-        self.random_steps = Growing(step_dtype)  # D
-        self.replay = IndexedReplay(step_dtype, 2)  # a step's label is whether it is terminal
-        self.model = Learner(Model(args, size), args.model_lr, args, device)
-        self.planner = Planner(args, size, device)
-        self.episodes = Episodes(step_dtype)
-        self.to(device)
-
-    def act(self) -> np.ndarray:
-        random = self.rng.integers(ACTIONS, size=self.args.num_envs)
-        if self.status.random_steps_left > 0:
-            return random
-        greedy = self.planner.greedy(self.states(self.episodes.now.rows["state"]))
-        return np.where(self.rng.random(len(random)) < self.args.epsilon, random, greedy)
-
-    def evaluation_policy(self, observations: np.ndarray) -> np.ndarray:
-        return self.planner.greedy(self.states.of(observations))
+    def random_actions(self) -> np.ndarray:
+        return self.rng.integers(len(self.one_hot), size=self.args.num_envs)
 
     @torch.no_grad()
-    def expect(self, observations: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """For the maps: the reward that the model predicts for each action."""
-        states, taken = self.states.of(observations), (np.arange(len(actions)), actions)
-        return self.model.average.predict(states).rewards.cpu().numpy()[taken], None
+    def greedy(self, observations: np.ndarray) -> np.ndarray:
+        return self.q.average(self.codec(observations)).argmax(1).cpu().numpy()
 
-    def observe(self, steps: np.ndarray) -> None:
-        status = self.status
-        if status.random_steps_left > 0:
-            self.random_steps.extend(steps)
-            status.random_steps_left -= len(steps)
-            if status.random_steps_left <= 0:
-                self.end_random_steps()
-        else:
-            self.store(steps)
-            status.round_credit += len(steps)
+    def epsilon_greedy(self, observations: np.ndarray) -> np.ndarray:
+        explore = self.rng.random(len(observations)) < self.args.epsilon
+        return np.where(explore, self.random_actions(), self.greedy(observations))
 
-    def store(self, steps: np.ndarray) -> None:
-        self.replay.add(steps, steps["terminated"])
+    def store(self, new: Transitions) -> np.ndarray:
+        """Add what are real transitions, not the starts of episodes, to the replay. Returns their indices."""
+        observations, actions, rewards, next_observations, terminated = (field[~new.episode_start] for field in new[:5])
+        encode = self.codec.encode
+        return self.replay.add(encode(observations), actions, encode(next_observations), rewards, terminated)
 
-    def end_random_steps(self) -> None:
-        new = self.random_steps.rows
-        self.states.calibrate(new)
-        self.store(new)
-        self.random_steps.size, self.status.model_only_left = 0, self.args.pretrain_rounds
-        self.status.round_credit = self.args.pretrain_rounds * self.args.train_every
+    def batch(self, indices: np.ndarray) -> Batch:
+        rows, decode = self.replay.rows[indices], self.codec.decode
+        actions, rewards, terminated = (upload(rows[name], self.device) for name in ("action", "reward", "terminated"))
+        actions = self.one_hot[actions.long(), None]
+        return Batch(decode(rows["state"]), actions, rewards, decode(rows["next_state"]), terminated.float())
 
-    @property
-    def update_due(self) -> bool:
-        return self.status.round_credit >= self.args.train_every
+    @torch.no_grad()
+    def with_hard_examples(self, indices: np.ndarray, errors: Callable[[Batch], Tensor]) -> np.ndarray:
+        """A round's batches, each with some transitions of large error. Those are rare, on a goal's boundary."""
+        indices = indices.reshape(self.args.model_updates, -1)
+        if not self.args.hard_steps:
+            return indices
+        pool = self.replay.sample(HARD_POOL, 0.0, self.rng)
+        hard = pool[errors(self.batch(pool)).topk(256).indices.cpu().numpy()]
+        return np.hstack([indices, self.rng.choice(hard, (len(indices), self.args.hard_steps))])
 
-    def model_batches(self) -> Batch:
-        """A round's batches of steps, one after the other."""
-        args, rng = self.args, self.rng
-        steps, _ = self.replay.sample(args.model_updates * args.batch_size, args.model_balance, rng)
-        batch = self.states.batch(steps)
-        if not args.hard_steps:
-            return batch
-        steps, _ = self.replay.sample(64 * HARD_STEPS, 0.0, rng)
-        pool = self.states.batch(steps)
-        with torch.no_grad():
-            logits = self.model.network.termination(pool.states, pool.actions).flatten()
-            errors = F.binary_cross_entropy_with_logits(logits, pool.terminated, reduction="none")
-        drawn = upload(rng.integers(HARD_STEPS, size=(args.model_updates, args.hard_steps)), self.device)
-        hard = errors.topk(HARD_STEPS).indices[drawn]  # they lie on either side of a goal's edge, where few steps do
-
-        def joined(usual: Tensor, pooled: Tensor) -> Tensor:
-            return torch.cat([usual.unflatten(0, (args.model_updates, -1)), pooled[hard]], 1).flatten(0, 1)
-
-        return Batch(*map(joined, batch, pool))
-
-    def update(self) -> dict[str, Tensor]:
-        """A round: learn the model, then plan with it."""
-        args, status = self.args, self.status
-        losses = self.model.learn(minibatches(args.model_updates, self.model_batches()), self.states.candidates)
-        if status.model_only_left:
-            status.model_only_left -= 1
-        else:
-            starts = self.states(self.replay.sample(args.planning_starts, args.planning_balance, self.rng)[0]["state"])
-            losses |= self.planner.plan(self.model.average.predict, self.states.after, starts, status.rounds)
-        status.rounds += 1
-        status.round_credit -= args.train_every
+    def learn_model(self) -> Losses:
+        """A round of updates."""
+        args, model = self.args, self.model
+        indices = self.replay.sample(args.model_updates * args.batch_size, args.model_balance, self.rng)
+        indices = self.with_hard_examples(indices, partial(termination_errors, model.network))
+        for batch in map(Batch, *self.batch(indices)):
+            losses = model.descend(self.model_losses(model.network, self.codec, batch))
         return losses
 
-    def get_extra_state(self) -> dict[str, Any]:
-        random = {"numpy_random": self.rng.bit_generator.state, "torch_random": torch.get_rng_state()}
-        return {"status": asdict(self.status), **random}
+    def predict(self, states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The next state, reward and termination for every action, [state, action, ...]."""
+        outputs, rewards, terminated = self.model.average(states, self.one_hot.expand(len(states), -1, -1))
+        return self.codec.next_states(states, outputs), rewards, terminated
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.status = Status(**state["status"])
-        self.rng.bit_generator.state = state["numpy_random"]
-        torch.set_rng_state(state["torch_random"])
+    def plan(self) -> Losses:
+        """A round of updates of Q, from the model's predictions alone."""
+        args = self.args
+        if self.planning_rounds % args.target_every == 0:
+            self.target_q.load_state_dict(self.q.average.module.state_dict())
+        self.planning_rounds += 1
+        starts = self.batch(self.replay.sample(args.planning_starts, args.planning_balance, self.rng)).states
+        states, targets = self.imagine(self.predict, self.target_q, starts, args)
+        shuffled = np.resize(self.rng.permutation(len(states)), (args.planning_updates, args.planning_batch_size))
+        for chosen in upload(shuffled, self.device):
+            losses = self.q.descend(self.q_losses(self.q.network, states[chosen], targets[chosen], args))
+        return losses
 
+    def evaluation_policy(self, episodes: int) -> Policy:
+        return self.greedy
 
-# ---------------------------------------------------------------------------------------------------------- Training
-
-
-def pick_device(name: str) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    name = {"auto": "cuda:0" if gpus else "cpu", "cuda": "cuda:0"}.get(name, name)
-    if name not in ["cpu", *gpus]:
-        found = ", ".join(gpus) or "no CUDA GPU"
-        raise envs.UserError(f"--device {name} is not available: torch finds {found}. Use auto, cpu, cuda or cuda:N")
-    return torch.device(name)
-
-
-def memory_needs(args: Args, observation_shape: tuple[int, ...], steps: int) -> dict[str, float]:
-    """Bytes of main memory, roughly, for a run on the CPU."""
-    with torch.device("meta"):
-        states = States(args, observation_shape)
-        network = Predictor(args, states.size, ACTIONS, states.size, draws_frames=args.convolutions)
-    drawn = args.model_updates * (args.batch_size + args.hard_steps) + args.planning_updates * args.planning_batch_size
-    imagined = ACTIONS * args.planning_starts * args.rollout_length
-    floats = 100 * sum(p.numel() for p in network.parameters()) + 4 * (drawn + imagined) * (states.size + args.width)
-    return {"replay": 3 * steps * (states.step_dtype.itemsize + 8), "networks and libraries": 0.7e9 + 4 * floats}
+    def predict_rewards(self, observations: np.ndarray, actions: np.ndarray) -> tuple[Tensor, None]:
+        """For the run's maps."""
+        return self.model.average(self.codec(observations), self.one_hot[actions, None])[1][:, 0], None
 
 
-def require_wandb_account() -> None:
-    import wandb
+def train(args: Args, experiment: Experiment) -> None:
+    """Between two turns of one of its loops, the experiment evaluates, saves or stops."""
+    agent = experiment.begin(Agent)
+    for _ in experiment.steps("exploration", args.random_steps):
+        agent.store(experiment.step(agent.random_actions()))
+    if experiment.once("calibration"):
+        agent.codec.calibrate(agent.replay.rows[: agent.replay.size])
+    for _ in experiment.repeat("pretraining", args.pretrain_rounds):
+        experiment.log(agent.learn_model())
 
-    try:
-        if wandb.setup().settings.mode == "online" and not wandb.login(prompt=False):
-            raise envs.UserError("--track needs a wandb account: run `wandb login`, or set WANDB_MODE=offline")
-    except wandb.Error as error:
-        raise envs.UserError(f"--track could not log in to wandb: {error}") from None
-
-
-@contextmanager
-def tracking(args: Args, run: envs.Run) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """A function that sends a row of metrics to wandb, or without --track does nothing."""
-    if not args.track:
-        yield lambda row: None
-        return
-    import wandb
-
-    try:
-        tracker = wandb.init(
-            project=args.wandb_project_name,
-            entity=args.wandb_entity,
-            id=run.id,
-            resume="allow",
-            name=run.folder.resolve().name,
-            group=wandb_group(run.algo, run.settings),
-            config={"algo": run.algo, **run.settings},
-            dir=run.folder,
-            settings=wandb.Settings(finish_timeout=60, console="off"),
-        )
-    except wandb.Error as error:
-        raise envs.UserError(f"--track could not start a wandb run: {error}") from None
-    try:
-        tracker.define_metric("*", step_metric="global_step")  # wandb's own step starts again after an offline resume
-        media: dict[str, Callable] = {
-            "video": lambda path: wandb.Video(str(path), format="gif"),
-            "maps": lambda maps: wandb.Image(picture(maps), caption="true and predicted reward"),
-        }
-        yield lambda row: tracker.log(row | {name: wrap(row[name]) for name, wrap in media.items() if name in row})
-        tracker.summary.update(run.summary or {})
-    finally:
-        tracker.finish(exit_code=0 if run.summary else 1)
-
-
-def restore(run: envs.Run, parts: dict[str, Any]) -> dict[str, Any]:
-    """Load these parts from the run's checkpoint, and return the whole of it."""
-    with run.archive(CHECKPOINT) as file:
-        checkpoint = torch.load(file, "cpu", weights_only=True)
-        for name, part in parts.items():
-            part.load_state_dict(checkpoint[name])
-    return checkpoint
-
-
-def checked(agent: nn.Module, losses: dict[str, Any]) -> dict[str, float]:
-    """The losses as numbers, if they and the weights are finite. It waits for the device, which no update does."""
-    require_finite(nn.utils.get_total_norm(agent.parameters()))
-    return {name: require_finite(torch.as_tensor(loss)).item() for name, loss in losses.items()}
-
-
-def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Evaluator, agent: RegularAgent) -> None:
-    parts: dict[str, Any] = {"schedule": schedule, "evaluator": evaluator, "agent": agent, "run": run}
-    record: dict[str, Any] = {"losses": {}}
-
-    def save() -> None:
-        record["losses"] = checked(agent, record["losses"])
-        with run.replacing(CHECKPOINT) as file:
-            torch.save({name: part.state_dict() for name, part in parts.items()} | {"record": record}, file)
-
-    if run.has_begun:
-        record = restore(run, parts)["record"]
-        say(f"resuming at step {schedule.global_step:,}")
-    else:
-        agent.episodes.begin(agent.states.encode(schedule.reset(seed=args.seed)[0]))
-        save()
-
-    def work(steps: int, rounds: float) -> float:
-        """A rough measure of time, for the progress bar."""
-        return steps / args.train_every / 20 + rounds
-
-    steps = args.phase1_steps + args.phase2_steps
-    rounds = args.pretrain_rounds + (steps - args.random_steps) / args.train_every
-    progress = Progress(work(schedule.global_step, agent.status.rounds), work(steps, rounds))
-    with tracking(args, run) as track, progress:
-        while not schedule.finished:  # a turn is one round or one step, so a stop is never far off
-            if agent.update_due:
-                record["losses"] = agent.update()
-                run.lap("update")
-            else:
-                actions = agent.act()
-                observations, rewards, terminated, truncated, _ = schedule.step(actions)
-                new = agent.episodes.advance(actions, agent.states.encode(observations), rewards, terminated, truncated)
-                agent.observe(new)
-                run.lap("step" if agent.status.rounds else "exploration")
-
-            if evaluator.due and (agent.status.rounds or evaluator.phase_ended):  # not during the first random steps
-                record["losses"] = checked(agent, record["losses"])
-                evaluation = evaluator.record(agent.evaluation_policy)
-                track(log_evaluation(run, evaluator, evaluation, record["losses"], agent.expect))
-                run.lap("evaluation")
-
-            progress.show(work(schedule.global_step, agent.status.rounds), f"step {schedule.global_step:,}")
-            if progress.stop_signal:
-                save()
-                progress.exit_stopped(run.folder)
-            if run.seconds_since_checkpoint >= args.checkpoint_seconds:
-                save()
-
-        save()
-        run.finish(evaluator.summary())
-
-
-def main(args: Args) -> None:
-    run = envs.Run(Path(__file__).stem, asdict(args))
-    if run.summary and not args.evaluate:
-        return report(run)
-    check(args)
-    device = pick_device(args.device)
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes huge pages for large tensors, on Linux
-    torch.set_num_threads(args.threads or torch.get_num_threads())
-    torch.manual_seed(args.seed)
-    task = envs.Task(args.env, args.setup)
-    with closing(envs.Schedule(task, args.phase1_steps, args.phase2_steps, args.num_envs)) as schedule:
-        evaluator = envs.Evaluator(schedule, args.seed, args.eval_every, args.eval_episodes, args.final_episodes)
-        shape = np.shape(schedule.single_observation_space.sample())
-
-        if args.evaluate:
-            if not run.has_begun:
-                raise envs.UserError("--evaluate needs a --run-dir that holds a checkpoint")
-            restore(run, {"schedule": schedule, "agent": (agent := RegularAgent(args, shape, device))})
-            evaluation = evaluator.measure(agent.evaluation_policy, args.final_episodes)
-            say(f"step {schedule.global_step:,}, phase {schedule.phase}: {evaluation}")
-            if args.capture_video:
-                say(f"video: {run.save_video('evaluation', evaluation.video)}")
-            return
-
-        require_memory(memory_needs(args, shape, args.phase1_steps + args.phase2_steps))
-        if args.track:
-            require_wandb_account()
-        with run:
-            say(f"{run.algo} on {args.env}, {args.setup}, {args.preset}, seed {args.seed}, {device}: {run.folder}")
-            train(args, run, schedule, evaluator, RegularAgent(args, shape, device))
-    report(run)
+    for _ in experiment.steps("learning"):
+        agent.store(experiment.step(agent.epsilon_greedy(experiment.observations)))
+        for _ in experiment.every(args.train_every):
+            experiment.log(agent.learn_model() | agent.plan())
 
 
 if __name__ == "__main__":
-    with short_errors(torch.OutOfMemoryError):
-        main(parse(Args, PRESETS))
+    Experiment.launch(train, Args, PRESETS)

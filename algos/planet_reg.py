@@ -8,72 +8,41 @@ section 7. After a local change, the old rewards in its replay contradict the ne
 
     python algos/planet_reg.py --env reacher-loca
 
-docs/planet.md lists the departures from the paper.
+docs/planet.md lists the departures from the paper, and what `quick` adds.
 """
 
 import itertools
 import math
-import os
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
+from numpy.random import Generator
 from torch import Tensor, nn
-from torch.optim.adam import adam
+from torch.distributions import Normal
+from torch.utils._pytree import tree_map
 
-import envs
-from envs.console import Progress, log_evaluation, report, require_memory, say
-from envs.errors import short_errors
-from envs.flags import Count, Few, Fraction, Natural, NonNegative, Parallel, Positive, Size, parse
-from envs.maps import picture
-from envs.run import CHECKPOINT, wandb_group
+from envs import Policy
+from envs.errors import UserError
+from envs.experiment.flags import Count, Few, Fraction, Natural, NonNegative, Positive, ReacherArgs, Size
+from envs.experiment.loca import Context, Experiment, Losses, Transitions
 
 
-@dataclass
-class Args:
-    """Regular PlaNet. Put --preset before --help to see that preset's values."""
-
-    env: Literal["reacher-loca", "random-reacher-loca"] = "reacher-loca"  # the environment
-    setup: Literal["loca", "loca1", "loca2"] = "loca"  # loca1 adds reward noise, loca2 also a slippery zone
-    preset: Literal["quick", "paper", "smoke"] = "quick"  # any other flag beats the preset
-    seed: Natural = 1  # seed of the agent, the environment and evaluation
-    phase1_steps: Count = 1_552_000  # steps before the reward changes, summed over environments, before action repeat
-    phase2_steps: Natural = 80_000  # steps after it; 0 for a run with no change
-    run_dir: Path | None = None  # by default a new folder in runs/; a run already there is resumed or reported
-    evaluate: bool = False  # score the checkpoint in --run-dir instead of training
-    device: str = "auto"  # auto, cpu, cuda or cuda:N
-    threads: Few = 1  # CPU threads, 0 for all; small networks gain little from a second
-    compile: bool = False  # use torch.compile, with CUDA graphs on a GPU
-    matmul_precision: Literal["highest", "high", "medium"] = "highest"  # torch's setting; lower is often faster
-    track: bool = False  # log to wandb; set WANDB_MODE=offline to do so without an account
-    wandb_project_name: str = "adaptive-mbrl"  # the wandb project
-    wandb_entity: str | None = None  # the wandb user or team
-    capture_video: bool = False  # save an evaluation episode from the end of each phase
-    checkpoint_seconds: NonNegative = 60.0  # time between checkpoints
-    replay_on_disk: bool = False  # keep the replay's frames in a scratch file in the run's folder, not in memory
-    eval_every: Count = 8_000  # steps between evaluations
-    eval_episodes: Parallel = 16  # episodes in each of those evaluations
-    final_episodes: Parallel = 64  # episodes in the evaluation that gives a phase its score
-
-    # Acting
-    renderer: Literal["builtin", "mujoco"] = "builtin"  # mujoco needs OpenGL
-    num_envs: Parallel = 16  # parallel environments
-    action_repeat: Count = 8  # environment steps per action
-    random_steps: Count = 1_536_000  # steps of the random policy at the start
+@dataclass(kw_only=True)
+class Args(ReacherArgs):
+    random_steps: Count = 1_536_000  # steps of the random policy at the start (m)
     hold_probability: Fraction = 0.4  # chance that the random policy keeps its last action
+    pretrain_updates: Natural = 9000  # updates of the world model straight after the random steps
+    train_every: Count = 64  # steps per update from then on
     action_noise: NonNegative = 0.3  # standard deviation of the noise added to training actions
 
     # World model
-    frame_size: Literal[16, 32, 64] = 32  # frames are averaged down to this side
-    channels: Literal[1, 3] = 1  # 1 turns them grey
     bit_depth: Literal[3, 4, 5, 6, 7, 8] = 8  # bits kept of each pixel; noise stands in for the others
     subtract_mean_frame: bool = True  # centre frames on the mean of the random steps, rather than on grey
     pixel_scale: Positive = 64.0  # what centred pixels are divided by
@@ -82,12 +51,20 @@ class Args:
     coder_width: Size = 192  # units in each of those layers
     recurrent_size: Size = 96  # size of the deterministic state (h) and of the layers round it
     latents: Size = 12  # Gaussian variables in the stochastic state (z)
-    head_layers: Few = 2  # hidden layers of the reward head; as large as PM-ScImp's gate
+    head_layers: Few = 2  # hidden layers of the reward head
     head_width: Size = 96  # units in each of those layers
     layer_norm: bool = True  # dense layers use LayerNorm and SiLU, not ReLU
+
+    # Model learning
+    batch_size: Size = 26  # sequences in a batch
+    sequence_length: Count = 10  # frames in a sequence
+    opening_share: Fraction = 0.5  # share of the sequences taken from early in an episode, where states vary most
     pixel_weight: NonNegative = 2.0  # weight of the frames' negative log-likelihood
     reward_weight: NonNegative = 10.0  # weight of the rewards'
     free_nats: NonNegative = 1.0  # KL that costs nothing
+    model_lr: Positive = 1.5e-3  # learning rate of the world model
+    adam_epsilon: Positive = 1e-5  # Adam's ε
+    max_grad_norm: Positive = 100.0  # gradients are clipped to this norm
 
     # Planning
     horizon: Size = 10  # actions in a plan (H)
@@ -95,76 +72,106 @@ class Args:
     candidates: Size = 2000  # plans tried in a round (J)
     elites: Size = 8  # the best of them, to which the next round is fitted (K)
     searches: Count = 1  # so many actions at the start of an episode get a search; later ones refine the last plan
-    refine_iterations: Size = 2  # rounds in a refinement
-    refine_candidates: Size = 48  # plans tried in each of those rounds
-    refine_elites: Size = 6  # the best of them
-    refine_deviation: Positive = 0.15  # of the actions in its first round; a search starts from 1
+    refine_candidates: Size = 48  # plans tried in a round of refinement
     plans_at_once: Count = 1024  # imagined together, over all environments; a CPU wants them in its cache, a GPU many
     tail_steps: NonNegative = 10.0  # in a search, a plan's last reward counts this many more times
     action_cost: NonNegative = 0.2  # a plan pays this much for each squared unit of action
     imagination_noise: NonNegative = 0.0  # factor on the deviation of imagined latents
 
-    # Optimisation
-    batch_size: Size = 26  # sequences in a batch
-    sequence_length: Count = 10  # frames in a sequence
-    opening_share: Fraction = 0.5  # share taken from the opening of an episode, where states vary most
-    opening_length: Count = 12  # frames that count as the opening
-    blind_share: Fraction = 0.0  # share of the sequences whose later frames the model must predict without seeing them
-    pretrain_updates: Natural = 9000  # updates straight after the first random steps
-    train_every: Count = 64  # steps per update from then on
-    model_lr: Positive = 1.5e-3  # learning rate of the world model
-    adam_epsilon: Positive = 1e-5  # Adam's ε
-    max_grad_norm: Positive = 100.0  # gradients are clipped to this norm
+    def check(self) -> None:
+        super().check()
+        if not 2 <= self.sequence_length <= min(1000, self.random_steps // self.num_envs) // self.action_repeat:
+            raise UserError("--sequence-length must be 2 or more, and fit in an episode and in --random-steps")
+        if self.elites > self.candidates:
+            raise UserError("--elites must be at most --candidates")
+
+    def activations(self) -> float:
+        frame = 4 * self.channels * self.frame_size**2 + 5000 * self.cnn_depth
+        state = 8 * (self.latents + 2 * self.recurrent_size + self.head_width * self.head_layers)
+        plans = self.plans_at_once + max(self.num_envs, self.final_episodes) * self.candidates * self.horizon / 100
+        return self.batch_size * self.sequence_length * (frame + state) + plans * state
 
 
-# fmt: off
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick": {},
-    "quick random-reacher-loca": dict(
-        phase1_steps=5_184_000, phase2_steps=192_000, eval_every=32_000, num_envs=64, random_steps=5_120_000,
-        channels=3, coder_width=256, recurrent_size=128, latents=16, pixel_weight=2.0, reward_weight=30.0,
-        batch_size=22, sequence_length=12, blind_share=0.25, pretrain_updates=40_000, train_every=128, model_lr=1e-3,
-        head_width=192,
-    ),
+    "quick": dict(phase1_steps=1_552_000, phase2_steps=80_000, eval_episodes=16, final_episodes=64, action_repeat=8),
+    "quick random-reacher-loca": dict(channels=3),  # untuned: the paper runs PlaNet on Reacher alone
     "paper": dict(  # Table 9, and PlaNet's own code
         phase1_steps=300_000, phase2_steps=200_000, eval_every=15_000, eval_episodes=5, final_episodes=32,
-        threads=0, renderer="mujoco", num_envs=1, action_repeat=4, random_steps=25_000, hold_probability=0.0,
-        frame_size=64, channels=3, bit_depth=5, subtract_mean_frame=False, pixel_scale=255.0, cnn_depth=32,
-        coder_layers=0, recurrent_size=200, latents=30, head_layers=3, head_width=300,
-        layer_norm=False, pixel_weight=1.0, free_nats=3.0,
+        threads=0, renderer="mujoco", num_envs=1, action_repeat=4, frame_size=64, channels=3,
+        random_steps=25_000, hold_probability=0.0, pretrain_updates=100, train_every=10,
+        bit_depth=5, subtract_mean_frame=False, pixel_scale=255.0, cnn_depth=32, coder_layers=0, recurrent_size=200,
+        latents=30, head_layers=3, head_width=300, layer_norm=False,
+        batch_size=50, sequence_length=50, opening_share=0.0, pixel_weight=1.0, free_nats=3.0,
+        model_lr=1e-3, adam_epsilon=1e-4, max_grad_norm=1000.0,
         horizon=12, iterations=10, candidates=1000, elites=100, searches=1000,
         plans_at_once=32_000, tail_steps=0.0, action_cost=0.0, imagination_noise=1.0,
-        batch_size=50, sequence_length=50, opening_share=0.0, pretrain_updates=100, train_every=10,
-        model_lr=1e-3, adam_epsilon=1e-4, max_grad_norm=1000.0,
-    ),
-    "paper random-reacher-loca": dict(  # Table 12, which the paper uses for Dreamer alone
-        phase1_steps=1_500_000, phase2_steps=3_500_000, eval_every=10_000, eval_episodes=8, replay_on_disk=True,
     ),
     "smoke": dict(
         phase1_steps=32_000, phase2_steps=8_000, eval_every=4_000, eval_episodes=2, final_episodes=4,
-        action_repeat=10, random_steps=28_000, hold_probability=0.6,
-        frame_size=16, coder_width=32, recurrent_size=16, latents=4, head_width=8,
-        horizon=3, iterations=2, candidates=8, elites=2, refine_candidates=8, batch_size=6, sequence_length=4,
-        pretrain_updates=10, train_every=320,
+        action_repeat=10, frame_size=16, random_steps=28_000, hold_probability=0.6, pretrain_updates=10,
+        train_every=320, coder_width=32, recurrent_size=16, latents=4, head_width=8, batch_size=6, sequence_length=4,
+        horizon=3, iterations=2, candidates=8, elites=2, refine_candidates=8,
     ),
     "smoke random-reacher-loca": dict(channels=3),
-}
-# fmt: on
+}  # fmt: skip
+
+OPENING_LENGTH = 12  # frames that count as early in an episode
+REFINE_ITERATIONS, REFINE_ELITES = 2, 6  # as --iterations and --elites, in refining a plan
+REFINE_DEVIATION = 0.15  # of the actions in a refinement's first round; a search starts from 1
 
 
-def check(args: Args) -> None:
-    """Refuse flags that make sense alone but not together."""
-    if args.phase1_steps <= args.random_steps:
-        raise envs.UserError(f"--phase1-steps must exceed --random-steps ({args.random_steps}), or nothing is learned")
-    if args.cnn_depth and args.frame_size != 64:
-        raise envs.UserError("--cnn-depth needs --frame-size 64")
-    if not 2 <= args.sequence_length <= min(1000, args.random_steps // args.num_envs) // args.action_repeat:
-        raise envs.UserError("--sequence-length must be 2 or more, and fit in an episode and in --random-steps")
-    if args.elites > args.candidates or args.refine_elites > args.refine_candidates:
-        raise envs.UserError("--elites must be at most --candidates, and --refine-elites at most --refine-candidates")
+# ---------- Replay
 
 
-# ---------------------------------------------------------------------------------------------------------- Networks
+class Batch(NamedTuple):
+    frames: Tensor  # [time, batch, channel, side, side]
+    actions: Tensor  # [time, batch, action]
+    rewards: Tensor  # [time, batch]
+    counted: Tensor  # [time, batch]: whether the reward is learned from
+
+
+class Replay:
+    """Every frame of the run, stored once, with the action that *led to* it and the reward earned *on reaching* it.
+
+    An episode's first frame has neither. Environments take turns, so frame i is followed by frame i + num_envs.
+    """
+
+    def __init__(self, args: Args, context: Context) -> None:
+        self.args, self.size, shape = args, 0, (context.capacity,)
+        self.frames = context.zeros(shape + context.observation_shape, np.uint8)
+        self.actions = context.zeros((*shape, context.action_size), np.float32)
+        self.rewards = context.zeros(shape, np.float32)
+        self.times = context.zeros(shape, np.int32)  # actions since the episode's start
+        self.early = array("q")  # the indices of the frames that are early in their episodes
+
+    def latest(self) -> np.ndarray:
+        return np.arange(self.size - self.args.num_envs, self.size)
+
+    def add(self, new: Transitions) -> None:
+        times = np.where(new.episode_start, 0, self.times[self.latest()] + 1)
+        self.size += len(times)
+        latest = self.latest()
+        self.frames[latest] = new.next_observations
+        self.actions[latest], self.rewards[latest], self.times[latest] = new.actions, new.rewards, times
+        self.early.extend(latest[times < OPENING_LENGTH].tolist())
+
+    def sequences(self, indices: np.ndarray, following: Any) -> np.ndarray:
+        """Indices, [time, batch], of sequences in which so many frames follow each of these, if its episode allows."""
+        stride, span = self.args.num_envs, self.args.sequence_length - 1
+        ends = indices + stride * np.maximum(following, span - self.times[indices])
+        ends = np.minimum(ends, self.latest()[indices % stride])
+        while (crossing := self.times[ends] < span).any():  # step back to the end of the episode before
+            ends -= stride * crossing * (self.times[ends] + 1)
+        return ends + stride * np.arange(-span, 1)[:, None]
+
+    def sample(self, rng: Generator) -> np.ndarray:
+        """Sequences round frames drawn uniformly, but for the share from early in episodes."""
+        early = rng.choice(self.early, round(self.args.opening_share * self.args.batch_size))
+        indices = np.append(early, rng.integers(self.size, size=self.args.batch_size - len(early)))
+        return self.sequences(indices, rng.integers(self.args.sequence_length, size=len(indices)))
+
+
+# ---------- Networks
 
 
 def mlp(inputs: int, widths: list[int], layer_norm: bool, outputs: int = 0) -> nn.Sequential:
@@ -175,8 +182,10 @@ def mlp(inputs: int, widths: list[int], layer_norm: bool, outputs: int = 0) -> n
     return layers.append(nn.Linear([inputs, *widths][-1], outputs)) if outputs else layers
 
 
-def frame_encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -> tuple[nn.Sequential, int]:
+def encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -> tuple[nn.Sequential, int]:
     """Four convolutions, unless `depth` is 0, then an MLP. Also returns the size of its output."""
+    if depth and args.frame_size != 64:
+        raise UserError("convolutions need --frame-size 64")
     layers = nn.Sequential()
     for before, after in pairwise([args.channels, depth, 2 * depth, 4 * depth, 8 * depth] if depth else []):
         layers.extend([nn.Conv2d(before, after, 4, 2), nn.ReLU()])  # 64 → 31 → 14 → 6 → 2 pixels
@@ -185,320 +194,134 @@ def frame_encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -
     return layers, outputs or [flat, *widths][-1]
 
 
-class Spread(nn.ConvTranspose2d):
-    """A transposed convolution of a 1×1 image is a matrix product, and is much faster as one."""
-
-    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        kernels: Any = self.weight.permute(0, 2, 3, 1)  # [input, row, column, channel]
-        return ((input.flatten(1) @ kernels.flatten(1)).unflatten(1, kernels.shape[1:]) + self.bias).permute(0, 3, 1, 2)
-
-
-def frame_decoder(args: Args, inputs: int) -> nn.Sequential:
+def decoder(args: Args, inputs: int) -> nn.Sequential:
     depth, widths = args.cnn_depth, [args.coder_width] * args.coder_layers
     shape = (32 * depth, 1, 1) if depth else (args.channels, args.frame_size, args.frame_size)
     layers = nn.Sequential(mlp(inputs, widths, args.layer_norm, math.prod(shape)), nn.Unflatten(1, shape))
     if depth:  # 1 → 5 → 13 → 30 → 64 pixels
-        layers.extend([Spread(32 * depth, 4 * depth, 5, 2), nn.ReLU()])
-        layers.extend([nn.ConvTranspose2d(4 * depth, 2 * depth, 5, 2), nn.ReLU()])
-        layers.extend([nn.ConvTranspose2d(2 * depth, depth, 6, 2), nn.ReLU()])
+        for before, after, kernel in [(32, 4, 5), (4, 2, 5), (2, 1, 6)]:
+            layers.extend([nn.ConvTranspose2d(before * depth, after * depth, kernel, 2), nn.ReLU()])
         layers.append(nn.ConvTranspose2d(depth, args.channels, 6, 2))
     return layers
 
 
-def upload(values: Any, device: torch.device) -> Tensor:
-    return torch.as_tensor(values).to(device, non_blocking=True)
-
-
-class Pixels(nn.Module):
-    """Turns the environment's frames into the replay's bytes, and those into the networks' input."""
-
-    centre: Tensor
-
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        self.size, self.scale = args.frame_size, args.pixel_scale
-        self.bin_width = 2 ** (8 - args.bit_depth)
-        self.register_buffer("centre", torch.full((args.channels, self.size, self.size), 127.5))
-
-    def shrink(self, frames: np.ndarray) -> np.ndarray:
-        """[env, 64, 64, 3] → [env, channel, size, size]"""
-        side, mode = frames.shape[1], "L" if len(self.centre) == 1 else "RGB"
-        column = np.asarray(Image.fromarray(frames.reshape(-1, side, 3)).convert(mode).reduce(side // self.size))
-        return column.reshape(len(frames), self.size, self.size, -1).transpose(0, 3, 1, 2).copy()
-
-    def forward(self, frames: np.ndarray | Tensor) -> Tensor:
-        pixels = upload(frames, self.centre.device)
-        if self.bin_width > 1:
-            pixels = pixels - pixels % self.bin_width + self.bin_width * torch.rand_like(pixels, dtype=torch.float32)
-        return pixels.float().sub_(self.centre).div_(self.scale)
+def gaussian(outputs: Tensor) -> Normal:
+    """The distribution that the prior's or the posterior's outputs stand for."""
+    mean, raw = outputs.chunk(2, -1)
+    return Normal(mean, F.softplus(raw) + 0.1, validate_args=False)  # validating would wait for the GPU
 
 
 class RSSM(nn.Module):
     """The recurrent state-space model. A state is the GRU's memory h followed by the Gaussian latents z."""
 
-    def __init__(self, args: Args, action_size: int, embedded_size: int) -> None:
+    def __init__(self, args: Args, action_size: int, encoded_size: int) -> None:
         super().__init__()
         hidden = args.recurrent_size
         self.sizes = [hidden, args.latents]
         self.inputs = mlp(args.latents + action_size, [hidden], args.layer_norm)
         self.gru = nn.GRUCell(hidden, hidden)
         self.prior = mlp(hidden, [hidden], args.layer_norm, 2 * args.latents)
-        self.posterior = mlp(hidden + embedded_size, [hidden], args.layer_norm, 2 * args.latents)
+        self.posterior = mlp(hidden + encoded_size, [hidden], args.layer_norm, 2 * args.latents)
 
-    def remember(self, state: Tensor, action: Tensor) -> Tensor:
+    def recur(self, states: Tensor, actions: Tensor) -> Tensor:
         """The next h. The GRU is written out, because CUDA's fused cell cannot be compiled."""
-        gru, (memory, latent) = self.gru, state.split(self.sizes, -1)
-        inputs = F.linear(self.inputs(torch.cat([latent, action], -1)), gru.weight_ih, gru.bias_ih).chunk(3, -1)
+        gru, (memory, latents) = self.gru, states.split(self.sizes, -1)
+        inputs = F.linear(self.inputs(torch.cat([latents, actions], -1)), gru.weight_ih, gru.bias_ih).chunk(3, -1)
         kept = F.linear(memory, gru.weight_hh, gru.bias_hh).chunk(3, -1)
         reset, update = (kept[0] + inputs[0]).sigmoid(), (kept[1] + inputs[1]).sigmoid()
         candidate = (inputs[2] + kept[2] * reset).tanh()
         return (memory - candidate) * update + candidate
 
-    def sample(self, output: Tensor, noise: float = 1.0) -> Tensor:
-        mean, std = gaussian(output)
-        return mean.addcmul(std, torch.randn_like(mean), value=noise)
+    def sample(self, outputs: Tensor, noise: float = 1.0) -> Tensor:
+        latents = gaussian(outputs)
+        return latents.loc.addcmul(latents.scale, torch.randn_like(latents.loc), value=noise)
 
-    def observe(
-        self, state: Tensor, action: Tensor, embedded: Tensor, blind: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The next state given the frame that followed the action, and the posterior network's output."""
-        memory = self.remember(state, action)
-        output = self.posterior(torch.cat([memory, embedded], -1))
-        if blind is not None:
-            output = self.prior(memory).where(blind, output)
-        return torch.cat([memory, self.sample(output)], -1), output
+    def observe(self, states: Tensor, actions: Tensor, encoded: Tensor) -> tuple[Tensor, Tensor]:
+        """The next states given the frames that followed, and the posterior's outputs."""
+        memory = self.recur(states, actions)
+        outputs = self.posterior(torch.cat([memory, encoded], -1))
+        return torch.cat([memory, self.sample(outputs)], -1), outputs
 
-    def imagine(self, state: Tensor, action: Tensor, noise: float) -> Tensor:
-        """The next state without a frame."""
-        memory = self.remember(state, action)
+    def imagine(self, states: Tensor, actions: Tensor, noise: float) -> Tensor:
+        memory = self.recur(states, actions)
         return torch.cat([memory, self.sample(self.prior(memory), noise)], -1)
-
-
-def gaussian(output: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and the standard deviation that the prior's or the posterior's output stands for."""
-    mean, raw = output.chunk(2, -1)
-    return mean, F.softplus(raw) + 0.1
 
 
 class WorldModel(nn.Module):
     def __init__(self, args: Args, action_size: int) -> None:
         super().__init__()
-        self.encoder, embedded_size = frame_encoder(args, args.cnn_depth, [args.coder_width] * args.coder_layers)
-        self.rssm = RSSM(args, action_size, embedded_size)
+        self.encoder, encoded_size = encoder(args, args.cnn_depth, [args.coder_width] * args.coder_layers)
+        self.rssm = RSSM(args, action_size, encoded_size)
         self.state_size = size = sum(self.rssm.sizes)
-        self.decoder = frame_decoder(args, size)
+        self.decoder = decoder(args, size)
         self.reward_head = mlp(size, [args.head_width] * args.head_layers, args.layer_norm, 1)
 
-    def observe(self, frames: Tensor, actions: Tensor, blind: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Filter sequences from an empty state. Returns the states and the posterior's outputs, [time, batch, ...].
-
-        Where `blind`, [time, batch, 1], is true, the prior stands in for the posterior.
-        """
-        embedded = self.encoder(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
-        state, states, outputs = embedded.new_zeros(frames.shape[1], self.state_size), [], []
-        for time, (action, seen) in enumerate(zip(actions, embedded, strict=True)):
-            state, posterior = self.rssm.observe(state, action, seen, None if blind is None else blind[time])
-            states.append(state)
-            outputs.append(posterior)
-        return torch.stack(states), torch.stack(outputs)
+    def observe(self, frames: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """Filter sequences from an empty state. Returns the states and the posterior's outputs, [time, batch, ...]."""
+        encoded = self.encoder(frames.flatten(0, 1)).unflatten(0, frames.shape[:2])
+        steps = [(encoded.new_zeros(frames.shape[1], self.state_size), encoded)]
+        for inputs in zip(actions, encoded, strict=True):
+            steps.append(self.rssm.observe(steps[-1][0], *inputs))
+        states, posteriors = zip(*steps[1:], strict=True)
+        return torch.stack(states), torch.stack(posteriors)
 
     def reward(self, states: Tensor) -> Tensor:
         return self.reward_head(states)[..., 0]
 
 
-# ------------------------------------------------------------------------------------------------------------ Replay
-
-UNFILED = -1  # the label of a step whose frame is learned from, but whose reward is not
-
-
-def pick(frames: Tensor, index: Any) -> Tensor:
-    """`frames[index]`, wherever the frames are kept, and a whole frame at a time."""
-    flat = np.ravel_multi_index(index if isinstance(index, tuple) else (index,), frames.shape[:-3])
-    return frames.flatten(0, -4).index_select(0, upload(flat.ravel(), frames.device)).unflatten(0, flat.shape)
-
-
-def mean_frame(frames: Tensor) -> Tensor:
-    """In parts, because a sum converts all its bytes first."""
-    frames = frames.flatten(0, -4)
-    return sum((part.sum(0) for part in frames.split(256)), frames.new_zeros(())).double() / len(frames)
-
-
-class Batch(NamedTuple):
-    frames: Tensor  # [time, batch, channel, size, size]
-    actions: Tensor  # [time, batch, action]
-    rewards: Tensor  # [time, batch]
-    labels: Tensor  # [time, batch]
-
-
-class UniformReplay:
-    """Every step of the run, stored once.
-
-    Arrays are [row, env]. A row holds a frame, the action that *led to* it and the reward earned *on reaching* it. An
-    episode's first row has neither. Reacher's episodes all end together, so they share their first rows.
-    """
-
-    def __init__(self, args: Args, capacity: int, action_size: int, zeros: Callable) -> None:
-        self.args, shape = args, (capacity, args.num_envs)
-        self.frames = torch.as_tensor(zeros((*shape, args.channels, args.frame_size, args.frame_size), np.uint8))
-        self.actions = np.zeros((*shape, action_size), np.float32)
-        self.rewards = np.zeros(shape, np.float32)
-        self.labels = np.full(shape, UNFILED, np.int8)
-        self.size = 0
-        self.first_rows: list[int] = []
-        self.saved_sizes = [0]  # where the files of saved rows begin and end
-
-    def add(self, frames: np.ndarray, actions: np.ndarray, rewards: np.ndarray, first: bool) -> None:
-        if first:
-            self.first_rows.append(self.size)
-        self.frames[self.size] = upload(frames, self.frames.device)
-        self.actions[self.size], self.rewards[self.size] = actions, rewards
-        self.labels[self.size] = UNFILED if first else 0
-        self.size += 1
-
-    def sample(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Rows, [time, batch], and environments, [batch], of sequences that are each built round one step."""
-        num_envs, length = self.args.num_envs, self.args.sequence_length
-        bounds = np.array([*self.first_rows, self.size])  # of the episodes
-        long_enough = np.diff(bounds) >= length  # `check` has seen to it that one is
-        firsts, ends = bounds[:-1][long_enough] * num_envs, bounds[1:][long_enough] * num_envs  # row × num_envs + env
-
-        chosen = rng.choice(len(firsts), round(self.args.opening_share * count))
-        early = rng.integers(firsts[chosen], np.minimum(ends, firsts + self.args.opening_length * num_envs)[chosen])
-        totals = np.cumsum(ends - firsts - num_envs)  # of the steps so far; a first row holds none
-        drawn = rng.integers(totals[-1], size=count - len(early))
-        anywhere = drawn + (ends - totals)[np.searchsorted(totals, drawn, "right")]
-
-        row, env = np.divmod(np.concatenate([early, anywhere]), num_envs)
-        episode = np.searchsorted(bounds, row, "right") - 1
-        start = np.clip(row - rng.integers(length, size=count), bounds[episode], bounds[episode + 1] - length)
-        return start + np.arange(length)[:, None], env
-
-    def save(self, run: envs.Run) -> dict[str, Any]:
-        """Rows never change, so each is written once. Returns the rest, for the checkpoint."""
-        if self.size > (start := self.saved_sizes[-1]):
-            new = {name: getattr(self, name)[start : self.size] for name in ("frames", "actions", "rewards")}
-            run.save_arrays(f"replay/{start:09}.npz", new | {"frames": new["frames"].cpu().numpy()})
-            self.saved_sizes.append(self.size)
-        labels = torch.tensor(self.labels[: self.size])
-        return {"labels": labels, "first_rows": self.first_rows, "saved_sizes": self.saved_sizes}
-
-    def load(self, run: envs.Run, saved: dict[str, Any]) -> None:
-        self.first_rows, self.saved_sizes, self.size = saved["first_rows"], saved["saved_sizes"], len(saved["labels"])
-        self.labels[: self.size] = saved["labels"].numpy()
-        for start, end in pairwise(self.saved_sizes):
-            with run.archive(f"replay/{start:09}.npz") as file:
-                for name, rows in np.load(file).items():
-                    torch.as_tensor(getattr(self, name))[start:end] = torch.from_numpy(rows)
-
-
-# ------------------------------------------------------------------------------------------------------ Optimisation
-
-
-def require_finite(values: Tensor) -> Tensor:
-    if not values.isfinite().all():
-        raise FloatingPointError("a loss, weight or embedding is not finite. The last checkpoint is kept")
-    return values
-
-
-def laid_out(weight: Tensor, gradient: Tensor) -> Tensor:
-    """The fused step pairs the two up by their place in memory."""
-    return gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
-
-
-class Adam:
-    """torch's Adam in its functional form, since an optimiser object would cut a compiled update into pieces."""
-
-    def __init__(self, args: Args, network: nn.Module) -> None:
-        self.args = args
-        self.weights: list[Tensor] = list(network.parameters())
-        self.state = [
-            {"exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight), "step": weight.new_zeros(())}
-            for weight in self.weights
-        ]
-        for moments in self.state:
-            for tensor in moments.values():
-                torch._dynamo.mark_static_address(tensor)  # so that a CUDA graph may change it in place
-
-    def descend(self, loss: Tensor) -> None:
-        """One clipped step. Frozen and unused weights are left alone."""
-        args, free = self.args, [i for i, weight in enumerate(self.weights) if weight.requires_grad]
-        found = torch.autograd.grad(loss, [self.weights[i] for i in free], allow_unused=True)
-        used = {i: laid_out(self.weights[i], each) for i, each in zip(free, found, strict=True) if each is not None}
-        scale = (args.max_grad_norm / (nn.utils.get_total_norm([*used.values()]) + 1e-6)).clamp(max=1)
-        weights, gradients = [self.weights[i] for i in used], list(torch._foreach_mul([*used.values()], scale))
-        means, squares, steps = ([self.state[i][name] for i in used] for name in ("exp_avg", "exp_avg_sq", "step"))
-        traced = torch.compiler.is_compiling()  # the compiler does its own fusing
-        how: dict[str, Any] = dict(fused=not traced, foreach=traced, capturable=traced, amsgrad=False, maximize=False)
-        rule: dict[str, Any] = dict(lr=args.model_lr, beta1=0.9, beta2=0.999, eps=args.adam_epsilon, weight_decay=0.0)
-        with torch.no_grad():
-            adam(weights, gradients, means, squares, [], steps, decoupled_weight_decay=True, **how, **rule)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"state": dict(enumerate(self.state))}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Weights that it leaves out start afresh."""
-        for index, moments in enumerate(self.state):
-            for name, tensor in moments.items():
-                tensor.copy_(torch.as_tensor(saved["state"].get(index, {}).get(name, 0)))
-
-
-def compiled(function: Callable, args: Args, device: torch.device) -> Callable:
-    """With --compile one graph, gradients and Adam included, which a GPU replays with a single launch."""
+def compiled(function: Callable, args: Args) -> Callable:
+    """With --compile, the function and its gradient each become one CUDA graph."""
     if not args.compile:
         return function
-    torch._dynamo.config.trace_autograd_ops = True
-    torch._dynamo.config.recompile_limit = 256  # each network, batch size and set of frozen weights has its own graph
-    mode = "reduce-overhead" if device.type == "cuda" else None
-    return torch.compile(function, mode=mode, fullgraph=True, dynamic=False)
+    torch._dynamo.config.recompile_limit = 256  # a graph for each shape and set of frozen weights
+    graph = torch.compile(function, mode="reduce-overhead", fullgraph=True, dynamic=False)
+
+    def call(*inputs: Any) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()
+        return tree_map(Tensor.clone, graph(*inputs))  # a CUDA graph overwrites its outputs
+
+    return call
 
 
-# ------------------------------------------------------------------------------------------------------------ Losses
+# ---------- Losses
 
 
-def gaussian_kl(posterior: Tensor, prior: Tensor) -> Tensor:
-    """KL(posterior ‖ prior) from the two networks' outputs, summed over the latents."""
-    (q_mean, q_std), (p_mean, p_std) = gaussian(posterior), gaussian(prior)
-    return ((p_std / q_std).log() + (q_std.square() + (q_mean - p_mean).square()) / (2 * p_std.square()) - 0.5).sum(-1)
+def kl_loss(posterior: Tensor, prior: Tensor, free_nats: float) -> Tensor:
+    """KL(posterior ‖ prior), from the two networks' outputs. Each step has its own free nats."""
+    q, p = gaussian(posterior), gaussian(prior)
+    ratio = (q.scale / p.scale).pow(2)  # written out, because torch's kl_divergence cannot be compiled
+    return (0.5 * (ratio + ((q.loc - p.loc) / p.scale).pow(2) - 1 - ratio.log())).sum(-1).clamp(min=free_nats).mean()
 
 
-def kl_loss(posterior: Tensor, prior: Tensor, args: Args) -> Tensor:
-    """Each step has its own free nats."""
-    return gaussian_kl(posterior, prior).clamp(min=args.free_nats).mean()
-
-
-def blind_steps(batch: Batch, share: float) -> Tensor | None:
-    """Some sequences go blind between a quarter and half of the way. The KL alone teaches rare events too slowly."""
-    if not share:
-        return None
-    length = len(batch.rewards)
-    chosen, start = torch.rand_like(batch.rewards[:2])  # two uniform numbers for each sequence
-    time = torch.arange(length, device=start.device)[:, None]
-    return ((chosen < share) & (time >= length * (1 + start) / 4))[..., None]
-
-
-def body_losses(model: Any, frames: Tensor, states: Tensor, posterior: Tensor, args: Args) -> tuple[Tensor, Tensor]:
-    """Half the squared error of a decoded frame, and the KL."""
+def model_losses(model: WorldModel, batch: Batch, args: Args) -> Losses:
+    """The world model's loss and its terms."""
+    states, posterior = model.observe(batch.frames, batch.actions)
+    reward = (batch.counted * (model.reward(states) - batch.rewards) ** 2).sum() / (
+        2 * batch.counted.sum().clamp(min=1)
+    )
     decoded = model.decoder(states.flatten(0, 1))
-    frame = F.mse_loss(decoded, frames.flatten(0, 1), reduction="sum") / (2 * len(decoded))
-    return frame, kl_loss(posterior, model.rssm.prior(states[..., : args.recurrent_size]), args)
-
-
-def world_model_loss(model: WorldModel, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """Returns the loss and its terms."""
-    states, posterior = model.observe(batch.frames, batch.actions, blind_steps(batch, args.blind_share))
-    filed = batch.labels != UNFILED
-    reward = (filed * (model.reward(states) - batch.rewards).square()).sum() / (2 * filed.sum().clamp(min=1))
-    frame, kl = body_losses(model, batch.frames, states, posterior, args)
+    frame = F.mse_loss(decoded, batch.frames.flatten(0, 1), reduction="sum") / (2 * len(decoded))
+    kl = kl_loss(posterior, model.rssm.prior(states[..., : args.recurrent_size]), args.free_nats)
     loss = args.pixel_weight * frame + kl + args.reward_weight * reward
-    return loss, {"frame": frame, "kl": kl, "reward": reward}
+    return {"model": loss, "frame": frame, "kl": kl, "reward": reward}
 
 
-# ---------------------------------------------------------------------------------------------------------- Planning
+# ---------- Planning
+
+
+def imagined_returns(
+    rssm: RSSM, reward: Callable, starts: Tensor, plans: Tensor, tail_steps: float, args: Args
+) -> Tensor:
+    """What the model expects the plans, [time, env, candidate, action], to earn from each environment's state."""
+    states, total = starts.repeat_interleave(plans.shape[2], 0), starts.new_zeros(())
+    for actions in plans.flatten(1, 2):
+        states = rssm.imagine(states, actions, args.imagination_noise)
+        total = total + (last := reward(states))
+    return (total + tail_steps * last).view(plans.shape[1:3]) - args.action_cost * plans.square().sum((0, 3))
 
 
 def cross_entropy_method(
-    returns: Callable[[Tensor], Tensor], mean: Tensor, deviation: float, iterations: int, candidates: int, elites: int
+    returns: Callable, mean: Tensor, deviation: float, iterations: int, candidates: int, elites: int
 ) -> Tensor:
     """Improve a plan for each environment, [time, env, action]. `returns` scores [time, env, candidate, action]."""
     mean = mean[:, :, None]
@@ -510,384 +333,122 @@ def cross_entropy_method(
     return mean[:, :, 0]
 
 
-def next_plan(returns: Callable[..., Tensor], last: Tensor, decisions: int, args: Args) -> Tensor:
-    """`decisions` counts the episode's actions so far."""
-    if decisions < args.searches:
+def next_plans(returns: Callable, last: Tensor, time: int, args: Args) -> Tensor:
+    """A search at the start of an episode, and later a refinement of what is left of the last plans."""
+    if time < args.searches:
         sizes = args.iterations, args.candidates, args.elites
-        return cross_entropy_method(partial(returns, tail_steps=args.tail_steps), torch.zeros_like(last), 1.0, *sizes)
+        return cross_entropy_method(partial(returns, args.tail_steps), torch.zeros_like(last), 1.0, *sizes)
     rest = torch.cat([last[1:], torch.zeros_like(last[:1])])
-    sizes = args.refine_iterations, args.refine_candidates, args.refine_elites
-    return cross_entropy_method(partial(returns, tail_steps=0), rest, args.refine_deviation, *sizes)
+    sizes = REFINE_ITERATIONS, args.refine_candidates, min(REFINE_ELITES, args.refine_candidates)
+    return cross_entropy_method(partial(returns, 0), rest, REFINE_DEVIATION, *sizes)
 
 
-def imagined_returns(
-    rssm: RSSM, reward: Callable[[Tensor], Tensor], starts: Tensor, plans: Tensor, tail_steps: float, args: Args
-) -> Tensor:
-    """What the model expects the plans, [time, env, candidate, action], to earn from each environment's state."""
-    state, total = starts.repeat_interleave(plans.shape[2], 0), starts.new_zeros(())
-    for actions in plans.flatten(1, 2):
-        state = rssm.imagine(state, actions, args.imagination_noise)
-        total = total + (last := reward(state))
-    return (total + tail_steps * last).view(plans.shape[1:3]) - args.action_cost * plans.square().sum((0, 3))
+# ---------- Agent
 
 
-# ------------------------------------------------------------------------------------------------------------- Agent
+class Agent:
+    def __init__(self, args: Args, context: Context) -> None:
+        self.args, self.device, self.rng, self.action_size = args, context.device, context.rng, context.action_size
+        self.replay = Replay(args, context)
+        self.mean_frame = torch.full(context.observation_shape, 127.5, device=self.device)
+        self.model = WorldModel(args, self.action_size).to(self.device)
+        self.optimiser = torch.optim.Adam(self.model.parameters(), args.model_lr, eps=args.adam_epsilon, fused=True)
+        self.states = self.mean_frame.new_zeros(args.num_envs, self.model.state_size)  # while training
+        self.plans = self.states.new_zeros(args.horizon, args.num_envs, self.action_size)
+        self.model_losses, self.imagined_returns = compiled(model_losses, args), compiled(imagined_returns, args)
 
+    def upload(self, values: np.ndarray) -> Tensor:
+        return torch.as_tensor(values).to(self.device, non_blocking=True)
 
-@contextmanager
-def own_randomness(seed: int, device: torch.device) -> Iterator[None]:
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.manual_seed(seed)
-        yield
+    def pixels(self, frames: np.ndarray) -> Tensor:
+        pixels = self.upload(frames)
+        if (step := 2 ** (8 - self.args.bit_depth)) > 1:
+            pixels = pixels - pixels % step + step * torch.rand_like(pixels, dtype=torch.float32)
+        return pixels.float().sub_(self.mean_frame).div_(self.args.pixel_scale)
 
+    def frames(self, indices: np.ndarray) -> Tensor:
+        return self.pixels(self.replay.frames[indices])
 
-@dataclass
-class Status:
-    """Where the agent is. It counts its own steps and knows nothing of the phases."""
+    def calibrate(self) -> None:
+        if self.args.subtract_mean_frame:
+            self.mean_frame = self.upload(self.replay.frames[: self.replay.size].mean(0)).float()
 
-    random_steps_left: int
-    update_credit: int = 0  # in steps; an update spends `train_every`
-    updates: int = 0
-    episodes_over: bool = False
+    def reward(self, states: Tensor) -> Tensor:
+        return self.model.reward(states)
 
+    def random_actions(self) -> np.ndarray:
+        last = self.replay.actions[latest := self.replay.latest()]
+        hold = (self.rng.random(len(last)) < self.args.hold_probability) & (self.replay.times[latest] > 0)
+        return np.where(hold[:, None], last, self.rng.uniform(-1, 1, last.shape)).astype(np.float32)
 
-class RegularAgent(nn.Module):
-    state: Tensor  # of the world model, in each training environment
-    plan: Tensor  # the latest for each of them, [time, env, action]
+    def decide(
+        self, states: Tensor, plans: Tensor, time: int, actions: Tensor, frames: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The states after these actions led to these frames, and new plans from there."""
+        args, rssm = self.args, self.model.rssm
+        states, _ = rssm.observe(states, actions, self.model.encoder(frames))
 
-    def __init__(
-        self, args: Args, action_size: int, capacity: int, device: torch.device, zeros: Callable = np.zeros
-    ) -> None:
-        super().__init__()
-        self.args, self.action_size, self.device = args, action_size, device
-        self.rng = np.random.default_rng([args.seed, 0, 1])  # a stream apart from the environment's
-        self.status = Status(args.random_steps)
-        self.replay = UniformReplay(args, capacity, action_size, zeros)
-        self.pixels = Pixels(args)
-        self.model = WorldModel(args, action_size)
-        self.register_buffer("state", torch.zeros(args.num_envs, self.model.state_size))
-        self.register_buffer("plan", torch.zeros(args.horizon, args.num_envs, action_size))
-        self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.model_optimiser = Adam(args, self.model)
-        self.learn_model = compiled(self._learn_model, args, device)
-        self.imagined_returns = compiled(imagined_returns, args, device)
+        def returns(tail_steps: float, candidates: Tensor) -> Tensor:
+            parts = candidates.split(max(1, args.plans_at_once // len(states)), 2)
+            return torch.cat([self.imagined_returns(rssm, self.reward, states, x, tail_steps, args) for x in parts], 1)
 
-    def tensor(self, values: np.ndarray) -> Tensor:
-        return upload(values, self.device)
+        return states, next_plans(returns, plans, time, args)
 
     @torch.no_grad()
-    def decide(
-        self, state: Tensor, plan: Tensor, decisions: int, actions: np.ndarray, frames: Any
-    ) -> tuple[Tensor, Tensor]:
-        """The state after these actions led to these frames, and a new plan from there."""
-        args, rssm, reward = self.args, self.model.rssm, self.model.reward
-        torch.compiler.cudagraph_mark_step_begin()
-        state, _ = rssm.observe(state, self.tensor(actions), self.model.encoder(self.pixels(frames)))
-
-        def returns(plans: Tensor, tail_steps: float) -> Tensor:
-            parts = plans.split(max(1, args.plans_at_once // len(state)), 2)
-            # A CUDA graph writes its next result over the last, hence the clone.
-            return torch.cat(
-                [self.imagined_returns(rssm, reward, state, part, tail_steps, args).clone() for part in parts], 1
-            )
-
-        return state, next_plan(returns, plan, decisions, args)
-
     def act(self) -> np.ndarray:
-        """Training actions for the frames last observed."""
-        row = self.replay.size - 1
-        last, first = self.replay.actions[row], row == self.replay.first_rows[-1]
-        if self.status.random_steps_left > 0:
-            hold = self.rng.random((len(last), 1)) < (0 if first else self.args.hold_probability)
-            return np.where(hold, last, self.rng.uniform(-1, 1, last.shape)).astype(np.float32)
-        state, decisions = self.state * (not first), self.replay.size - 1 - self.replay.first_rows[-1]
-        self.state, self.plan = self.decide(state, self.plan, decisions, last, self.replay.frames[row])
-        actions = self.plan[0]
-        return require_finite(actions + self.args.action_noise * torch.randn_like(actions)).clamp(-1, 1).cpu().numpy()
+        """Noisy actions for the latest frames."""
+        latest = self.replay.latest()
+        times, actions = self.replay.times[latest], self.upload(self.replay.actions[latest])
+        states = self.states * self.upload(times[:, None] > 0)  # an episode starts from nothing
+        self.states, self.plans = self.decide(states, self.plans, times.min(), actions, self.frames(latest))
+        return (self.plans[0] + self.args.action_noise * torch.randn_like(actions)).clamp(-1, 1).cpu().numpy()
 
-    @contextmanager
-    def evaluation_policy(self) -> Iterator[envs.Policy]:
-        """Planning without action noise, with a memory and random numbers of its own, so training is undisturbed."""
-        state, actions = self.state.new_zeros(1, self.model.state_size), np.zeros((1, self.action_size), np.float32)
-        plan, decisions = torch.zeros_like(self.plan[:, :1]), itertools.count()
+    def learn_model(self) -> Losses:
+        replay, indices = self.replay, self.replay.sample(self.rng)
+        columns = replay.actions[indices], replay.rewards[indices], replay.times[indices] > 0
+        batch = Batch(self.frames(indices), *map(self.upload, columns))
+        losses = self.model_losses(self.model, batch, self.args)
+        self.optimiser.zero_grad()
+        losses["model"].backward()
+        nn.utils.clip_grad_norm_(self.model.parameters(), self.args.max_grad_norm, foreach=True)
+        self.optimiser.step()
+        return losses
+
+    def evaluation_policy(self, episodes: int) -> Policy:
+        """Planning without action noise, with a memory of its own."""
+        states, times = self.states.new_zeros(episodes, self.model.state_size), itertools.count()
+        plans = self.states.new_zeros(self.args.horizon, episodes, self.action_size)
 
         def policy(observations: np.ndarray) -> np.ndarray:
-            nonlocal state, actions, plan
-            if len(state) != len(observations):  # the first call tells how many episodes there are
-                state, actions = state.repeat(len(observations), 1), actions.repeat(len(observations), 0)
-                plan = plan.repeat(1, len(observations), 1)
-            state, plan = self.decide(state, plan, next(decisions), actions, self.pixels.shrink(observations))
-            actions = plan[0].cpu().numpy()
-            return actions
+            nonlocal states, plans
+            states, plans = self.decide(states, plans, next(times), plans[0], self.pixels(observations))
+            return plans[0].cpu().numpy()
 
-        with own_randomness(self.args.seed, self.device):
-            yield policy
+        return policy
 
-    @torch.no_grad()
-    def expect(self, observations: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """For the maps: the reward that the model sees after three looks at each frame."""
-        with own_randomness(self.args.seed, self.device):
-            frames = self.pixels(self.pixels.shrink(observations))
-            states = self.model.observe(frames.expand(3, *frames.shape), self.tensor(actions).expand(3, -1, -1))[0][-1]
-        return self.model.reward(states).cpu().numpy(), None
-
-    def begin_episodes(self, observations: np.ndarray) -> None:
-        self.replay.add(self.pixels.shrink(observations), np.zeros(self.action_size), np.zeros(()), first=True)
-
-    def observe(
-        self, actions: np.ndarray, observations: np.ndarray, rewards: np.ndarray, truncated: np.ndarray
-    ) -> None:
-        """Store one step of each environment."""
-        replay, status, steps = self.replay, self.status, self.args.num_envs * self.args.action_repeat
-        restarted, status.episodes_over = status.episodes_over, bool(truncated.all())
-        if restarted:  # the environments ignored the actions and began new episodes
-            self.begin_episodes(observations)
-            return
-        replay.add(self.pixels.shrink(observations), actions, rewards, first=False)
-        if status.random_steps_left > 0:
-            status.random_steps_left -= steps
-            if status.random_steps_left <= 0:
-                self.end_random_steps()
-            return
-        status.update_credit += steps
-
-    def end_random_steps(self) -> None:
-        args, status = self.args, self.status
-        if args.subtract_mean_frame:
-            self.pixels.centre.copy_(mean_frame(self.replay.frames[: self.replay.size]))
-        status.update_credit = args.pretrain_updates * args.train_every
-
-    @property
-    def update_due(self) -> bool:
-        return self.status.update_credit >= self.args.train_every
-
-    def _learn_model(self, batch: Batch) -> dict[str, Tensor]:
-        loss, losses = world_model_loss(self.model, batch, self.args)
-        self.model_optimiser.descend(loss)
-        return {name: term.detach() for name, term in losses.items()}
-
-    def update(self) -> dict[str, Tensor]:
-        args, replay, status = self.args, self.replay, self.status
-        torch.compiler.cudagraph_mark_step_begin()
-        steps = replay.sample(args.batch_size, self.rng)
-        others = (self.tensor(values[steps]) for values in (replay.actions, replay.rewards, replay.labels))
-        batch = Batch(self.pixels(pick(replay.frames, steps)), *others)
-        losses = self.learn_model(batch)
-        status.updates += 1
-        status.update_credit -= args.train_every
-        return {f"losses/{name}": loss.clone() for name, loss in losses.items()}  # a CUDA graph reuses its outputs
-
-    def get_extra_state(self) -> dict[str, Any]:
-        """What a checkpoint needs besides the networks and the replay."""
-        return {
-            "status": asdict(self.status),
-            "optimisers": [self.model_optimiser.state_dict()],
-            "numpy_random": self.rng.bit_generator.state,
-            "torch_random": torch.get_rng_state(),
-            "cuda_random": torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None,
-        }
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.status = Status(**state["status"])
-        self.model_optimiser.load_state_dict(state["optimisers"][0])
-        self.rng.bit_generator.state = state["numpy_random"]
-        torch.set_rng_state(state["torch_random"])
-        if self.device.type == "cuda" and state["cuda_random"] is not None:
-            torch.cuda.set_rng_state(state["cuda_random"], self.device)
-
-
-# ---------------------------------------------------------------------------------------------------------- Training
-
-
-def pick_device(name: str) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    name = {"auto": "cuda:0" if gpus else "cpu", "cuda": "cuda:0"}.get(name, name)
-    if name not in ["cpu", *gpus]:
-        found = ", ".join(gpus) or "no CUDA GPU"
-        raise envs.UserError(f"--device {name} is not available: torch finds {found}. Use auto, cpu, cuda or cuda:N")
-    return torch.device(name)
-
-
-def fits_on_gpu(device: torch.device, size: int) -> bool:
-    """The replay's frames go there if they leave half of its free memory."""
-    return device.type == "cuda" and size < torch.cuda.mem_get_info(device)[0] / 2
-
-
-def memory_needs(args: Args, capacity: int, weights: int, device: torch.device) -> dict[str, float]:
-    """Bytes of main memory, roughly."""
-    pixels, frames = args.channels * args.frame_size**2, args.batch_size * args.sequence_length
-    per_frame = 4 * pixels + 5_000 * args.cnn_depth + 8 * args.coder_width * args.coder_layers  # floats kept
-    per_state = 8 * (args.latents + 2 * args.recurrent_size + args.head_width * args.head_layers)
-    imagined = args.plans_at_once + max(args.num_envs, args.final_episodes) * args.candidates * args.horizon / 100
-    floats = 6 * weights + frames * per_frame + (frames + imagined) * per_state
-    floats += 10 * getattr(args, "embedding_batch_size", 0) ** 2  # of an agent that has an embedding
-    steps = capacity * args.num_envs
-    per_step = 64 + pixels * (not args.replay_on_disk and not fits_on_gpu(device, steps * pixels))
-    return {"replay": steps * per_step, "networks and libraries": 0.7e9 + 4 * floats * (device.type == "cpu")}
-
-
-def zeros_near(device: torch.device, shape: tuple[int, ...], dtype: type) -> np.ndarray | Tensor:
-    if fits_on_gpu(device, math.prod(shape)):
-        return torch.zeros(shape, dtype=torch.uint8, device=device)
-    return np.zeros(shape, dtype)
-
-
-def require_wandb_account() -> None:
-    import wandb
-
-    try:
-        if wandb.setup().settings.mode == "online" and not wandb.login(prompt=False):
-            raise envs.UserError("--track needs a wandb account: run `wandb login`, or set WANDB_MODE=offline")
-    except wandb.Error as error:
-        raise envs.UserError(f"--track could not log in to wandb: {error}") from None
-
-
-@contextmanager
-def tracking(args: Args, run: envs.Run) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """A function that sends a row of metrics to wandb, or without --track does nothing."""
-    if not args.track:
-        yield lambda row: None
-        return
-    import wandb
-
-    try:
-        tracker = wandb.init(
-            project=args.wandb_project_name,
-            entity=args.wandb_entity,
-            id=run.id,
-            resume="allow",
-            name=run.folder.resolve().name,
-            group=wandb_group(run.algo, run.settings),
-            config={"algo": run.algo, **run.settings},
-            dir=run.folder,
-            settings=wandb.Settings(finish_timeout=60, console="off"),
+    def predict_rewards(self, observations: np.ndarray, actions: np.ndarray) -> tuple[Tensor, None]:
+        """For the run's maps: the reward that the model sees after three looks at each frame."""
+        states, _ = self.model.observe(
+            torch.stack([self.pixels(observations)] * 3), self.upload(np.stack([actions] * 3))
         )
-    except wandb.Error as error:
-        raise envs.UserError(f"--track could not start a wandb run: {error}") from None
-    try:
-        tracker.define_metric("*", step_metric="global_step")  # wandb's own step starts again after an offline resume
-        media: dict[str, Callable] = {
-            "video": lambda path: wandb.Video(str(path), format="gif"),
-            "maps": lambda maps: wandb.Image(picture(maps), caption="true and predicted reward"),
-        }
-        yield lambda row: tracker.log(row | {name: wrap(row[name]) for name, wrap in media.items() if name in row})
-        tracker.summary.update(run.summary or {})
-    finally:
-        tracker.finish(exit_code=0 if run.summary else 1)
+        return self.reward(states[-1]), None
 
 
-def restore(run: envs.Run, parts: dict[str, Any]) -> dict[str, Any]:
-    """Load these parts from the run's checkpoint, and return the whole of it."""
-    with run.archive(CHECKPOINT) as file:
-        checkpoint = torch.load(file, "cpu", weights_only=True)
-        for name, part in parts.items():
-            part.load_state_dict(checkpoint[name])
-    return checkpoint
+def train(args: Args, experiment: Experiment) -> None:
+    """Between two turns of one of its loops, the experiment evaluates, saves or stops."""
+    agent = experiment.begin(Agent)
+    for _ in experiment.steps("exploration", args.random_steps):
+        agent.replay.add(experiment.step(agent.random_actions()))
+    if experiment.once("calibration"):
+        agent.calibrate()
+    for _ in experiment.repeat("pretraining", args.pretrain_updates):
+        experiment.log(agent.learn_model())
 
-
-def checked(agent: nn.Module, losses: dict[str, Any]) -> dict[str, float]:
-    """The losses as numbers, if they and the weights are finite. It waits for the device, which no update does."""
-    require_finite(nn.utils.get_total_norm(agent.parameters()))
-    return {name: require_finite(torch.as_tensor(loss)).item() for name, loss in losses.items()}
-
-
-def train(args: Args, run: envs.Run, schedule: envs.Schedule, evaluator: envs.Evaluator, agent: RegularAgent) -> None:
-    parts: dict[str, Any] = {"schedule": schedule, "evaluator": evaluator, "agent": agent}
-    record: dict[str, Any] = {"losses": {}}
-
-    def save() -> None:
-        record["losses"] = checked(agent, record["losses"])
-        checkpoint = {name: part.state_dict() for name, part in parts.items()}
-        checkpoint |= {"replay": agent.replay.save(run), "run": run.state_dict(), "record": record}
-        with run.replacing(CHECKPOINT) as file:
-            torch.save(checkpoint, file)
-
-    if run.has_begun:
-        checkpoint = restore(run, parts)
-        agent.replay.load(run, checkpoint["replay"])
-        run.load_state_dict(checkpoint["run"])  # last, because it drops the rows logged since
-        record = checkpoint["record"]
-        say(f"resuming at step {schedule.global_step:,}")
-    else:
-        agent.begin_episodes(schedule.reset(seed=args.seed)[0])
-        save()
-
-    def work(steps: int, updates: float) -> float:
-        """A rough measure of time, for the progress bar."""
-        return steps / 1000 + updates + max(0, steps - args.random_steps) / 30
-
-    steps = args.phase1_steps + args.phase2_steps
-    updates = args.pretrain_updates + (steps - args.random_steps) / args.train_every
-    progress = Progress(work(schedule.global_step, agent.status.updates), work(steps, updates))
-    with tracking(args, run) as track, progress:
-        while not schedule.finished:  # A turn is one update or one step, so a stop is never far off.
-            if agent.update_due:
-                record["losses"] = agent.update()
-                run.lap("update")
-            else:
-                actions = agent.act()
-                observations, _, _, truncated, info = schedule.step(actions)
-                agent.observe(actions, observations, info["last_reward"], truncated)
-                run.lap("step" if agent.status.updates else "exploration")
-
-            if evaluator.due and (agent.status.updates or evaluator.phase_ended):  # not during the first random steps
-                record["losses"] = checked(agent, record["losses"])
-                with agent.evaluation_policy() as policy:
-                    evaluation = evaluator.record(policy)
-                track(log_evaluation(run, evaluator, evaluation, record["losses"], agent.expect))
-                run.lap("evaluation")
-
-            progress.show(work(schedule.global_step, agent.status.updates), f"step {schedule.global_step:,}")
-            if progress.stop_signal:
-                save()
-                progress.exit_stopped(run.folder)
-            if run.seconds_since_checkpoint >= args.checkpoint_seconds:
-                save()
-
-        save()
-        run.finish(evaluator.summary())
-
-
-def main(args: Args) -> None:
-    run = envs.Run(Path(__file__).stem, asdict(args))
-    if run.summary and not args.evaluate:
-        return report(run)
-    check(args)
-    device = pick_device(args.device)
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then takes huge pages for large tensors, on Linux
-    torch.set_num_threads(args.threads or torch.get_num_threads())
-    torch.set_float32_matmul_precision(args.matmul_precision)
-    torch.manual_seed(args.seed)
-    task = envs.Task(args.env, args.setup, {"action_repeat": args.action_repeat, "renderer": args.renderer})
-    with closing(envs.Schedule(task, args.phase1_steps, args.phase2_steps, args.num_envs)) as schedule:
-        evaluator = envs.Evaluator(schedule, args.seed, args.eval_every, args.eval_episodes, args.final_episodes)
-        action_size = np.size(schedule.single_action_space.sample())
-
-        if args.evaluate:
-            if not run.has_begun:
-                raise envs.UserError("--evaluate needs a --run-dir that holds a checkpoint")
-            agent = RegularAgent(args, action_size, 0, device)
-            restore(run, {"schedule": schedule, "agent": agent})
-            with agent.evaluation_policy() as policy:
-                evaluation = evaluator.measure(policy, args.final_episodes)
-            say(f"step {schedule.global_step:,}, phase {schedule.phase}: {evaluation}")
-            if args.capture_video:
-                say(f"video: {run.save_video('evaluation', evaluation.video)}")
-            return
-
-        with torch.device(meta := torch.device("meta")):
-            weights = sum(p.numel() for p in RegularAgent(args, action_size, 0, meta).parameters())
-        require_memory(memory_needs(args, schedule.max_observations, weights, device))
-        if args.track:
-            require_wandb_account()
-        with run:
-            say(f"{run.algo} on {args.env}, {args.setup}, {args.preset}, seed {args.seed}, {device}: {run.folder}")
-            zeros = run.zeros_on_disk if args.replay_on_disk else partial(zeros_near, device)
-            agent = RegularAgent(args, action_size, schedule.max_observations, device, zeros)
-            train(args, run, schedule, evaluator, agent)
-    report(run)
+    for _ in experiment.steps("learning"):
+        agent.replay.add(experiment.step(agent.act()))
+        for _ in experiment.every(args.train_every):
+            experiment.log(agent.learn_model())
 
 
 if __name__ == "__main__":
-    with short_errors(torch.OutOfMemoryError):
-        main(parse(Args, PRESETS))
+    Experiment.launch(train, Args, PRESETS)

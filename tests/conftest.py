@@ -4,15 +4,19 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import hypothesis
+import numpy as np
 import pytest
 import torch
 
-from envs.errors import short_errors
-from envs.flags import parse
-from envs.run import Run, read_metrics, read_summary
+from envs.domains.reacher.env import ReacherLoCA
+from envs.experiment.flags import preset_values
+from envs.experiment.loca import Context, Experiment
+from envs.experiment.run import Run, read_metrics, read_summary
+from envs.experiment.tmaze import TMazeExperiment
 
 ROOT = Path(__file__).parent.parent
 COSTS = ("wall_seconds", "cpu_seconds", "peak_gigabytes", "timings")
@@ -29,6 +33,9 @@ EACH_SCRIPT = [  # with an environment
     ("planet_lofo", RANDOM_ARM),
     ("planet_pm_scimp", ARM),
 ]
+TMAZE = "tmaze_adaptive_prioritization"
+SHIPPED = [*(name for name, _ in EACH_SCRIPT), TMAZE]  # the tests leave a user's own scripts alone
+CPU = torch.device("cpu")
 
 hypothesis.settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 hypothesis.settings.load_profile("quick")
@@ -39,11 +46,49 @@ def command(*flags, script="dreamer_pm_scimp"):
     return [sys.executable, str(ROOT / "algos" / f"{script}.py"), "--preset", "smoke", *map(str, flags)]
 
 
-def smoke_run(name, *words):
-    """A LoCA script's command line, in this process."""
+def launch(name, *words, kind=Experiment):
+    """A script's command line, in this process."""
     script = importlib.import_module(f"algos.{name}")
-    with short_errors():
-        script.main(parse(script.Args, script.PRESETS, ["--preset", "smoke", *map(str, words)]))
+    kind = TMazeExperiment if name == TMAZE else kind
+    kind.launch(script.train, script.Args, getattr(script, "PRESETS", None), [str(word) for word in words])
+
+
+def smoke_run(name, *words):
+    launch(name, "--preset", "smoke", *words)
+
+
+def play(name, flags="", until=lambda experiment: False, edit=lambda new, experiment: None):
+    """A script's own loop, with `smoke` unless the flags say otherwise, and no evaluations. Returns the experiment.
+
+    `until` is asked between turns, and `edit` may change transitions on their way to the agent.
+    """
+
+    class Ended(Exception):
+        pass
+
+    class Watched(Experiment):
+        def step(self, actions):
+            edit(new := super().step(actions), self)
+            return new
+
+        def measure(self):
+            if until(self) or not self.going:
+                raise Ended(self)
+
+    with tempfile.TemporaryDirectory() as folder, pytest.raises(Ended) as ended:
+        launch(
+            name, *["--preset", "smoke"] * ("--preset" not in flags), "--run-dir", folder, *flags.split(), kind=Watched
+        )
+    return ended.value.args[0]
+
+
+def settings(script, preset="smoke", env=None, **changes):
+    env = env or script.Args.env
+    return script.Args(**preset_values(script.PRESETS, preset, env) | changes, env=env)
+
+
+def frames_context(args, capacity=0):
+    return Context((args.channels, args.frame_size, args.frame_size), 2, CPU, capacity, np.random.default_rng(0))
 
 
 def stop_at_each_row(patch):
@@ -73,9 +118,16 @@ def wandb_history(parts, home):
     return [{name: value for name, value in row.items() if not name.startswith("_")} for row in rows]
 
 
+def tensors(saved, path=""):
+    """All those in a part of a checkpoint, by where they are."""
+    if torch.is_tensor(saved):
+        return {path: saved}
+    items = saved.items() if isinstance(saved, dict) else enumerate(saved) if isinstance(saved, list | tuple) else []
+    return {name: value for key, item in items for name, value in tensors(item, f"{path}/{key}").items()}
+
+
 def weights(folder):
-    saved = torch.load(folder / "checkpoint.pt", weights_only=True)["agent"]
-    return {name: value for name, value in saved.items() if torch.is_tensor(value)}
+    return tensors(torch.load(folder / "checkpoint.pt", weights_only=True)["agent"])
 
 
 def assert_same_run(folder, reference):
@@ -90,6 +142,22 @@ def assert_same_run(folder, reference):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def each_optimum_once():
+    """Many tests evaluate from the same starts, and Reacher's optimum takes half a second."""
+
+    def remembered(env):
+        key = env.setup, env.phase, env.state.tobytes(), str(env.np_random.bit_generator.state)
+        if key not in found:
+            found[key] = optimal_returns(env)
+        return found[key].copy()
+
+    found, optimal_returns = {}, ReacherLoCA.optimal_returns
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ReacherLoCA, "optimal_returns", remembered)
+        yield
 
 
 @pytest.fixture(scope="session")

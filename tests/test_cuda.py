@@ -5,12 +5,10 @@ import signal
 
 import pytest
 import torch
-from conftest import EACH_SCRIPT, smoke_run, stop_at_each_row
+from conftest import EACH_SCRIPT, TMAZE, launch, smoke_run, stop_at_each_row
 
 from algos import dreamer_reg
-from algos import tmaze_adaptive_prioritization as tmaze
-from envs.flags import parse
-from envs.run import read_metrics, read_summary
+from envs.experiment.run import read_metrics, read_summary
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA GPU")
 GPU = "cuda"
@@ -49,7 +47,7 @@ def test_a_compiled_run_passes_through_both_phases(script, env, tmp_path):
 
 def test_the_t_maze_earns_the_same_on_either_device_and_compiled(tmp_path, monkeypatch):
     def run(*words):
-        tmaze.main(parse(tmaze.Args, {}, ["--total-steps", "2000", "--log-every", "500", *map(str, words)]))
+        launch(TMAZE, "--total-steps", 2000, "--log-every", 500, *words)
 
     run("--device", "cpu", "--run-dir", tmp_path / "cpu")
     run("--device", GPU, "--compile", "--run-dir", tmp_path / "compiled")
@@ -61,6 +59,6 @@ def test_the_t_maze_earns_the_same_on_either_device_and_compiled(tmp_path, monke
 def test_a_captured_graph_draws_new_samples_each_time():
     args, device = dreamer_reg.Args(compile=True), torch.device(GPU)
     rssm = dreamer_reg.RSSM(args, 2, 1).to(device).requires_grad_(False)
-    imagine = dreamer_reg.compiled(rssm.imagine, args, device)
+    imagine = dreamer_reg.compiled(rssm.imagine, args)
     inputs = torch.zeros(8, sum(rssm.sizes), device=device), torch.zeros(8, 2, device=device)
-    assert len(torch.stack([imagine(*inputs).clone() for _ in range(6)]).unique(dim=0)) == 6
+    assert len(torch.stack([imagine(*inputs) for _ in range(6)]).unique(dim=0)) == 6

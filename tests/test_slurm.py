@@ -15,8 +15,9 @@ from pathlib import Path
 import pytest
 from conftest import assert_same_run, environment
 
-from envs.run import read_summary
-from tools import grid, slurm
+from envs.experiment.run import read_summary
+from tools import grid
+from tools.launch import slurm
 
 CONFIG = """
 ClusterName=test
@@ -98,7 +99,7 @@ def cluster():
 @pytest.mark.skipif(not os.environ.get("SLURM_TEST"), reason="set SLURM_TEST=1 to start a Slurm on this machine")
 def test_a_job_that_times_out_and_is_then_pre_empted_carries_on_exactly(cluster, finished, tmp_path):
     chosen = "--preset smoke --algo dreamer_pm_scimp --env reacher-loca --setup loca --slurm --device cpu"
-    command = sys.executable, "-m", "tools.run_all", *chosen.split(), "--runs", tmp_path, "--", "--comment=mine"
+    command = sys.executable, "-m", "tools.launch.run_all", *chosen.split(), "--runs", tmp_path, "--", "--comment=mine"
     assert "submitted 1 as array" in cluster(*command) and "still going" in cluster(*command)
     job, comment = cluster("squeue", "--noheader", "--array", "--format=%i %k").split()
     folder = tmp_path / "dreamer_pm_scimp__reacher-loca__loca__seed-1"

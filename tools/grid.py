@@ -47,7 +47,9 @@ DOMAINS = [
 SMOKE = Cost(0.2, 0.7)
 
 NO_DETECTION = "--alarm-threshold 1e15"
-ABLATIONS = {  # of PM-ScImp, with `quick` under LoCA: detection, and each aid that uses the alarm
+EVEN_SAMPLING = "--model-balance 0.25 --planning-balance 0.03"
+ABLATIONS = {  # with `quick` under LoCA: REG with PM's sampling, and PM-ScImp without detection or what uses the alarm
+    ("dyna_q_reg", "mountaincar-loca"): [EVEN_SAMPLING],
     ("dyna_q_pm_scimp", "mountaincar-loca"): [NO_DETECTION, "--refit-rounds 0"],
     ("dreamer_pm_scimp", "reacher-loca"): [
         NO_DETECTION,

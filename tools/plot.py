@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from envs.errors import UserError, short_errors
-from envs.run import read_config, read_metrics, read_summary
+from envs.experiment.run import read_config, read_metrics, read_summary
 
 
 def learning_curve(folder: Path) -> Figure:

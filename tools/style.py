@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from tools.records import Record
+from tools.report.records import Record
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart
 AGENTS = {

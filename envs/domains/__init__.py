@@ -1,0 +1,1 @@
+"""The environments of both papers, and their optimal returns."""

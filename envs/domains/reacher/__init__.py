@@ -1,0 +1,1 @@
+"""ReacherLoCA and RandomReacherLoCA."""

@@ -1,0 +1,148 @@
+"""A script's command line: numbers with checked ranges, the flags that scripts share, and presets."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import tyro
+
+from envs.errors import UserError
+from envs.experiment.run import read_config
+from envs.loca import Setup
+from envs.schedule import Task
+
+A = TypeVar("A")
+
+
+def _number(kind: type, wanted: str, accepts: Callable[[float], bool]) -> Any:
+    def read(words: list[str]) -> Any:
+        try:
+            value = float(words[0])  # so that 1e6 and 1_000_000 are integers too
+        except ValueError:
+            value = math.nan
+        if abs(value) >= 2**53:
+            raise ValueError(f"{words[0]} is too large")
+        if not (accepts(value) and kind(value) == value):
+            raise ValueError(f"expected {wanted}, not {words[0]}")
+        return kind(value)
+
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar=kind.__name__.upper(),
+        instance_from_str=read,
+        is_instance=lambda value: isinstance(value, int | kind),
+        str_from_instance=lambda value: [str(value)],
+    )
+
+
+Count = Annotated[int, _number(int, "a whole number, 1 or more", lambda value: value >= 1)]
+Natural = Annotated[int, _number(int, "a whole number, 0 or more", lambda value: value >= 0)]
+Parallel = Annotated[int, _number(int, "a whole number from 1 to 10000", lambda value: 1 <= value <= 10_000)]
+Size = Annotated[int, _number(int, "a whole number from 1 to 100000", lambda value: 1 <= value <= 100_000)]
+Few = Annotated[int, _number(int, "a whole number from 0 to 1000", lambda value: 0 <= value <= 1000)]
+Positive = Annotated[float, _number(float, "a number above 0", lambda value: value > 0)]
+NonNegative = Annotated[float, _number(float, "a number, 0 or more", lambda value: value >= 0)]
+Fraction = Annotated[float, _number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)]
+
+
+@dataclasses.dataclass(kw_only=True)
+class RunArgs:
+    """The flags of every script."""
+
+    seed: Natural = 1  # seed of the agent, the environment and evaluation
+    run_dir: Path | None = None  # by default a new folder in runs/; a run already there is resumed or reported
+    device: str = "auto"  # auto, cpu, cuda or cuda:N
+    threads: Few = 1  # CPU threads, 0 for all; small networks gain little from a second
+    compile: bool = False  # use torch.compile, with CUDA graphs on a GPU
+    track: bool = False  # log to wandb; set WANDB_MODE=offline to do so without an account
+    wandb_project_name: str = "adaptive-mbrl"  # the wandb project
+    wandb_entity: str | None = None  # the wandb user or team
+    checkpoint_seconds: NonNegative = 60.0  # time between checkpoints
+
+    def check(self) -> None:
+        """Refuse flags that make sense alone but not together."""
+
+    def activations(self) -> float:
+        """Roughly how many floats an update holds at once, for the memory check."""
+        return 0
+
+
+@dataclasses.dataclass(kw_only=True)
+class LoCAArgs(RunArgs):
+    """The flags of every agent on LoCA. A script's presets give them values of its own."""
+
+    env: str = "mountaincar-loca"  # the environment
+    setup: Setup = "loca"  # loca1 adds reward noise, loca2 also a slippery zone
+    preset: Literal["quick", "paper", "smoke"] = "quick"  # any other flag beats the preset
+    phase1_steps: Count = 1_000_000  # steps before the change, summed over environments, before action repeat
+    phase2_steps: Natural = 1_000_000  # steps after it; 0 for a run with no change
+    random_steps: Count = 1000  # steps of the random policy at the start (m)
+    num_envs: Parallel = 128  # parallel environments
+    frame_size: Size = 20  # frames are averaged down to this side, which must divide theirs
+    channels: Literal[1, 3] = 1  # 1 turns them grey
+    eval_every: Count = 10_000  # steps between evaluations
+    eval_episodes: Parallel = 32  # episodes in each of those evaluations
+    final_episodes: Parallel = 500  # episodes in the evaluation that gives a phase its score
+    evaluate: bool = False  # score the checkpoint in --run-dir instead of training
+    capture_video: bool = False  # save an evaluation episode from the end of each phase
+    replay_on_disk: bool = False  # keep the replay in scratch files in the run's folder, not in memory
+    matmul_precision: Literal["highest", "high", "medium"] = "highest"  # torch's setting; lower is often faster
+
+    @property
+    def task(self) -> Task:
+        return Task(self.env, self.setup)
+
+    def check(self) -> None:
+        if self.phase1_steps <= self.random_steps:
+            raise UserError(f"--phase1-steps must exceed --random-steps ({self.random_steps}), or nothing is learned")
+
+
+@dataclasses.dataclass(kw_only=True)
+class ReacherArgs(LoCAArgs):
+    """Those, and the flags of the Reachers."""
+
+    env: Literal["reacher-loca", "random-reacher-loca"] = "reacher-loca"  # the environment
+    renderer: Literal["builtin", "mujoco"] = "builtin"  # mujoco needs OpenGL
+    action_repeat: Count = 4  # environment steps per action
+    num_envs: Parallel = 16  # parallel environments
+    frame_size: Size = 32  # frames are averaged down to this side, which must divide theirs
+    eval_every: Count = 8_000  # steps between evaluations
+
+    @property
+    def task(self) -> Task:
+        return Task(self.env, self.setup, {"action_repeat": self.action_repeat, "renderer": self.renderer})
+
+
+def preset_values(presets: Mapping[str, Mapping[str, Any]], preset: str, env: str) -> dict[str, Any]:
+    return {**presets.get(preset, {}), **presets.get(f"{preset} {env}", {})}
+
+
+def parse(
+    cls: type[A], presets: Mapping[str, Mapping[str, Any]], argv: list[str] | None = None, about: str | None = None
+) -> A:
+    """Read a dataclass with `preset`, `env` and `run_dir` fields.
+
+    Its defaults give way to `presets[preset]`, then to `presets["preset env"]`, then to the settings of a run that
+    `--run-dir` holds, then to the flags.
+    """
+
+    @dataclasses.dataclass
+    class First:
+        preset: str = "quick"
+        env: str = getattr(cls, "env", "")
+        run_dir: Path | None = None
+        evaluate: bool = False
+
+    first, _ = tyro.cli(First, args=argv, return_unknown_args=True, add_help=False)
+    saved = (read_config(first.run_dir.expanduser()) if first.run_dir else None) or {"settings": {}, "launch": {}}
+    names = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    names -= {"run_dir", "evaluate", "device", "compile"}  # these belong to one command, or one machine
+    remembered = saved["settings"] if first.evaluate else saved["launch"] | saved["settings"]
+    settings = {name: value for name, value in remembered.items() if name in names}
+    preset, env = settings.get("preset", first.preset), settings.get("env", first.env)  # tyro refuses unknown ones
+    defaults = preset_values(presets, preset, env) | settings
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # `Run` refuses another script's settings
+        return tyro.cli(cls, args=argv, default=cls(**defaults), description=about)

@@ -1,0 +1,304 @@
+"""A run's folder: its settings, metrics and summary, and files that survive a crash at any moment."""
+
+import hashlib
+import io
+import json
+import math
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+import zipfile
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from filelock import FileLock, Timeout
+from PIL import Image
+
+from envs.errors import UserError
+
+FORMAT_VERSION = 2
+ROOT = Path(__file__).parents[2]
+LOCK = ".lock"
+CONFIG, METRICS, SUMMARY, CHECKPOINT = "config.json", "metrics.jsonl", "summary.json", "checkpoint.pt"
+
+# Flags that say where and how to run, not what to compute. They may change when a run is resumed.
+LAUNCH_FLAGS = frozenset(
+    "run_dir evaluate device threads compile track wandb_project_name wandb_entity capture_video "  # noqa: SIM905
+    "checkpoint_seconds replay_on_disk matmul_precision".split()
+)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn any failure to make sense of a run's file into an error that names it."""
+    try:
+        yield
+    except Exception as error:
+        out_of_memory = type(error).__name__.endswith("MemoryError")  # torch's too
+        if isinstance(error, UserError | PermissionError) or out_of_memory:
+            raise
+        reason = str(error).partition("\n")[0]
+        raise UserError(f"{path} is damaged or missing ({reason}): restore it, or use a new --run-dir") from error
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}. What was saved before is intact") from None
+
+
+def script_digest(algo: str) -> str | None:
+    """Of the script in algos/ as it is now, if there is one."""
+    path = ROOT / "algos" / f"{algo}.py"
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:8] if path.is_file() else None
+
+
+def in_use(folder: Path) -> bool:
+    if not (folder / LOCK).exists():
+        return False
+    try:
+        with FileLock(folder / LOCK, blocking=False):
+            return False
+    except Timeout:
+        return True
+
+
+def read_config(folder: Path) -> dict[str, Any] | None:
+    """The folder's `config.json`, or None if no run has started there."""
+    path = folder / CONFIG
+    if not path.is_file():
+        return None
+    with reading(path):
+        config = json.loads(path.read_bytes())
+        if not {"format_version", "algo", "id", "settings", "launch"} <= set(config):
+            raise UserError(f"{path} does not describe a run: choose another --run-dir")
+        if config["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{folder} has format {config['format_version']}, from a later release: upgrade to open it")
+    return config
+
+
+def read_summary(folder: Path) -> dict[str, Any] | None:
+    """The folder's `summary.json`, or None if its run has not finished."""
+    with reading(folder / SUMMARY):
+        return json.loads((folder / SUMMARY).read_bytes()) if (folder / SUMMARY).is_file() else None
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """The rows of `metrics.jsonl`, less a last one that is still being written."""
+    with reading(folder / METRICS):
+        return [json.loads(line) for line in (folder / METRICS).read_bytes().split(b"\n")[:-1]]
+
+
+def wandb_group(algo: str, settings: Mapping[str, Any]) -> str:
+    names = ("env", "setup") if "setup" in settings else ("agent", "env_epsilon", "planning_steps")
+    return "/".join([algo, *(str(settings[name]) for name in names)])
+
+
+class Run:
+    """One run in one folder. Making it only reads; entering it with `with` creates and locks the folder."""
+
+    def __init__(self, algo: str, flags: Mapping[str, Any]) -> None:
+        self.algo, self.flags, self.script_digest = algo, flags, script_digest(algo)
+        self.settings = {name: value for name, value in flags.items() if name not in LAUNCH_FLAGS}
+        self.id = uuid.uuid4().hex[:8]
+        name = f"{algo}__{flags.get('env', 'run')}__{time.strftime('%Y%m%d-%H%M%S')}__{self.id}"
+        self.folder = Path(flags.get("run_dir") or Path("runs") / name).expanduser()
+        self.earlier_seconds, self.started = 0.0, time.monotonic()
+        self.saved_at, self.earlier_cpu_seconds, self.earlier_peak = self.started, 0.0, 0.0
+        self.lap_started, self.laps = self.started, Counter[str]()
+        self.lap_totals: dict[str, float] = defaultdict(float)
+        self.latest_laps: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=1000))
+        self._check_folder()
+
+    def _check_folder(self) -> None:
+        if config := read_config(self.folder):
+            if config["algo"] != self.algo:
+                raise UserError(f"{self.folder} holds a run of {config['algo']}: choose another --run-dir")
+            asked = json.loads(json.dumps(self.settings))  # as they would be read back
+            if self.flags.get("evaluate"):  # a saved run may be scored on other episodes
+                del asked["seed"], asked["final_episodes"]
+            changes = [
+                f"--{name.replace('_', '-')} {value} (not {asked[name]})"
+                for name, value in config["settings"].items()
+                if asked.get(name, value) != value
+            ]
+            if changes:
+                raise UserError(f"{self.folder} was made with other settings: {', '.join(changes)}")
+            self.id = config["id"]
+        elif any((self.folder / name).exists() for name in (METRICS, SUMMARY, CHECKPOINT)):
+            raise UserError(f"{self.folder} holds results but no {CONFIG}: choose another --run-dir")
+
+    def __enter__(self) -> Self:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.lock = FileLock(self.folder / LOCK)
+            self.lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"{self.folder} is in use by another run") from None
+        except OSError as error:
+            raise UserError(f"cannot write to {self.folder}: {error.strerror}") from None
+        self._check_folder()  # another run may have come and gone since
+        if not (self.folder / CONFIG).exists():
+            launch = {name: self.flags[name] for name in sorted(LAUNCH_FLAGS & set(self.flags))}
+            config = {"format_version": FORMAT_VERSION, "algo": self.algo, "id": self.id, "settings": self.settings}
+            origin = {"commit": _commit(), "script_digest": self.script_digest, "versions": _versions()}
+            self._write_json(CONFIG, {**config, "launch": launch, **origin})
+        self.metrics = (self.folder / METRICS).open("ab", buffering=0)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.metrics.close()
+        self.lock.release()
+
+    @property
+    def summary(self) -> dict[str, Any] | None:
+        return read_summary(self.folder)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether there is work to resume. Save a checkpoint before the first `log`, so that a lost one is noticed."""
+        metrics = self.folder / METRICS
+        return (self.folder / CHECKPOINT).exists() or (metrics.exists() and metrics.stat().st_size > 0)
+
+    @property
+    def wall_seconds(self) -> float:
+        return self.earlier_seconds + time.monotonic() - self.started
+
+    @property
+    def costs(self) -> dict[str, float]:
+        """Time and main memory, over all the processes that have worked on the run."""
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+        return {
+            "wall_seconds": self.wall_seconds,
+            "cpu_seconds": self.earlier_cpu_seconds + time.process_time(),
+            "peak_gigabytes": max(self.earlier_peak, peak),
+        }
+
+    @property
+    def seconds_since_checkpoint(self) -> float:
+        return time.monotonic() - self.saved_at
+
+    def lap(self, activity: str) -> None:
+        """Count the time since the last lap as one turn of this activity."""
+        now = time.monotonic()
+        seconds, self.lap_started = now - self.lap_started, now
+        self.laps[activity] += 1
+        self.lap_totals[activity] += seconds
+        self.latest_laps[activity].append(seconds)
+
+    def mark_format(self) -> None:
+        """Call before writing a checkpoint, so that the release that began the run no longer tries to resume it."""
+        if (config := read_config(self.folder)) and config["format_version"] < FORMAT_VERSION:
+            self._write_json(CONFIG, config | {"format_version": FORMAT_VERSION})
+
+    def log(self, global_step: int, metrics: Mapping[str, float]) -> dict[str, Any]:
+        row = {"global_step": global_step, **metrics}
+        line = json.dumps(row).encode() + b"\n"
+        with writing(self.folder / METRICS):
+            while line:  # a disk that is nearly full takes part of it, and refuses the rest
+                line = line[self.metrics.write(line) :]
+        return row
+
+    def finish(self, summary: Mapping[str, Any]) -> None:
+        costs = {name: round(cost, 2) for name, cost in self.costs.items()}
+        timings = {
+            name: {"count": count, "seconds": self.lap_totals[name], "median": float(np.median(self.latest_laps[name]))}
+            for name, count in self.laps.items()
+        }
+        self._write_json(SUMMARY, {**summary, **costs, "timings": timings})
+
+    @contextmanager
+    def replacing(self, name: str) -> Iterator[io.BytesIO]:
+        """A buffer that becomes the named file when the block ends: whole, or not at all."""
+        yield (buffer := io.BytesIO())
+        path = self.folder / name
+        partial = path.with_name(path.name + ".partial")
+        with writing(path):
+            try:
+                path.parent.mkdir(exist_ok=True)
+                with partial.open("wb") as file:
+                    file.write(buffer.getbuffer())
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+        if name == CHECKPOINT:
+            self.saved_at = time.monotonic()
+
+    @contextmanager
+    def archive(self, name: str) -> Iterator[Any]:
+        """Open one of the run's zip files (a checkpoint, an .npz) once its checksums agree. torch ignores them."""
+        with reading(self.folder / name), (self.folder / name).open("rb") as file:
+            if member := zipfile.ZipFile(file).testzip():
+                raise zipfile.BadZipFile(f"wrong checksum in {member}")
+            file.seek(0)
+            yield file
+
+    def zeros_on_disk(self, shape: tuple[int, ...], dtype: type) -> np.ndarray:
+        """An array in a scratch file of the folder. The file has no name, so it goes with the process."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        need, free = size / 1e9, shutil.disk_usage(self.folder).free / 1e9
+        if need > free:
+            raise UserError(f"the replay needs {need:.1f} GB of disk in {self.folder}, which has {free:.1f} GB free")
+        with writing(self.folder), tempfile.TemporaryFile(dir=self.folder) as file:
+            if sys.platform == "linux":  # reserve the space: a mapped file that meets a full disk kills the process
+                os.posix_fallocate(file.fileno(), 0, size)
+            return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
+
+    def save_arrays(self, name: str, arrays: Mapping[str, Any]) -> None:
+        """As `np.savez_compressed` does, but at a level that is several times faster."""
+        with self.replacing(name) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as npz:
+            for key, values in arrays.items():
+                with npz.open(f"{key}.npy", "w", force_zip64=True) as member:
+                    np.save(member, values)
+
+    def save_video(self, name: str, frames: np.ndarray) -> Path:
+        """An enlarged GIF at 25 frames a second."""
+        first, *rest = (Image.fromarray(frame.repeat(4, 0).repeat(4, 1)) for frame in frames)
+        with self.replacing(f"videos/{name}.gif") as file:
+            first.save(file, "GIF", append_images=rest, duration=40, loop=0)
+        return self.folder / f"videos/{name}.gif"
+
+    def state_dict(self) -> dict[str, Any]:
+        os.fsync(self.metrics.fileno())
+        return {"metrics_bytes": os.fstat(self.metrics.fileno()).st_size, **self.costs}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Drop the rows logged after the checkpoint: the resumed run logs them again."""
+        with reading(self.folder / METRICS):
+            if os.fstat(self.metrics.fileno()).st_size < saved["metrics_bytes"]:
+                raise EOFError("it is shorter than the checkpoint remembers")
+        self.metrics.truncate(saved["metrics_bytes"])
+        self.earlier_seconds = saved["wall_seconds"]
+        self.earlier_cpu_seconds = saved.get("cpu_seconds", self.earlier_seconds)  # the first release kept neither
+        self.earlier_peak = saved.get("peak_gigabytes", 0.0)
+
+    def _write_json(self, name: str, value: Mapping[str, Any]) -> None:
+        with self.replacing(name) as file:
+            file.write(json.dumps(value, indent=2, default=str).encode() + b"\n")
+
+
+def _commit() -> str | None:
+    """The checkout's commit, marked if it has changes. None for an installed copy."""
+    if not (ROOT / ".git").exists():
+        return None
+    command = "git describe --always --dirty --abbrev=12 --exclude='*'"
+    return subprocess.run(command, shell=True, cwd=ROOT, capture_output=True, text=True).stdout.strip() or None
+
+
+def _versions() -> dict[str, str]:
+    libraries = ("dm_control", "gymnasium", "minigrid", "mujoco", "numpy", "scikit-learn", "torch")
+    return {"python": sys.version.split()[0], **{name: version(name) for name in libraries}}

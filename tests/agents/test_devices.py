@@ -1,0 +1,80 @@
+"""What a GPU needs of an update, as far as it can be checked without one. test_cuda.py has the rest."""
+
+import importlib
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from conftest import EACH_SCRIPT, ROOM, play, settings
+
+from algos import dreamer_reg
+
+META = torch.device("meta")
+
+
+def learn(agent):
+    """One update of everything."""
+    losses = agent.learn_model()
+    if isinstance(losses, tuple):
+        return losses[0] | agent.learn_behaviour(losses[1])
+    return losses | (agent.plan() if hasattr(agent, "plan") else {})
+
+
+@pytest.mark.parametrize(("script", "env"), EACH_SCRIPT)
+def test_updates_run_on_another_device_and_compile_whole_and_once(script, env, monkeypatch):
+    def counting(function, mode, fullgraph, **options):
+        def backend(graph, inputs):
+            graphs[function.__name__] += 1
+            return graph
+
+        assert fullgraph and mode == "reduce-overhead"  # a break is an error, and a GPU gets CUDA graphs
+        return compile(function, backend=backend, fullgraph=fullgraph, **options)
+
+    def building(args, context):
+        contexts.append(context)
+        return build(args, context)
+
+    module, graphs, compile, contexts = importlib.import_module(f"algos.{script}"), Counter(), torch.compile, []
+    build = module.Agent
+    monkeypatch.setattr(module, "Agent", building)
+    flags = f"--env {env} " + (
+        "--rollout-length 1" if script.startswith("dyna_q") else "--horizon 1 --sequence-length 2"
+    )
+    eager = play(script, flags)
+
+    # Tensors on `meta` have no values, so that reading one, or mixing it with a CPU's, is an error.
+    adam = torch.optim.Adam.__init__
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.optim.Adam, "__init__", lambda *given, **options: adam(*given, **options | {"fused": None}))
+        patch.setattr(torch.nn.utils, "clip_grad_norm_", lambda weights, most, foreach: None)  # as fused, not on meta
+        args = replace(eager.args, **{"hard_steps": 0} if script.startswith("dyna_q") else {})
+        agent = build(args, replace(contexts[-1], device=META, zeros=np.zeros))
+        for name in {"replay", "buffer"} & set(vars(agent)):
+            setattr(agent, name, getattr(eager.agent, name))
+        if script.startswith("dyna_q"):
+            agent.codec.frames = eager.agent.codec.frames.to(META)
+        assert {loss.device for loss in learn(agent).values()} == {META}
+
+    if not script.endswith("lofo"):  # it compiles the same code as REG
+        torch.compiler.reset()
+        torch.distributions.kl._KL_MEMOIZE.clear()  # as in a new process, where its dispatch cannot be traced
+        monkeypatch.setattr(torch, "compile", counting)
+        compiled = play(script, f"{flags} --compile")
+        torch.testing.assert_close(compiled.losses, eager.losses)
+        graphs.pop("imagined_returns", None)  # PlaNet's planner sees batches of several sizes
+        assert graphs and max(graphs.values()) <= 1 + len(eager.record["summary"].get("alarm_steps", []))
+
+
+def test_the_real_compiler_agrees_with_eager_and_draws_fresh_noise(capfd):
+    torch.compiler.reset()
+    flags = f"--env {ROOM} --phase1-steps 10600 --phase2-steps 0 --rollout-length 1"
+    torch.testing.assert_close(
+        *(play("dyna_q_reg", flags + x).losses for x in (" --compile", "")), rtol=1e-3, atol=1e-4
+    )
+
+    args = settings(dreamer_reg, compile=True)
+    sample = dreamer_reg.compiled(dreamer_reg.RSSM(args, 2, 1).sample, args)
+    assert len(torch.stack([sample(torch.zeros(8, 16)) for _ in range(6)]).unique(dim=0)) == 6
+    assert capfd.readouterr().err == ""

@@ -1,0 +1,147 @@
+"""What ./run_all.sh does: run the experiments that were chosen, then build their report."""
+
+import os
+import shlex
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import joblib
+import tyro
+
+from envs.errors import UserError, short_errors
+from envs.experiment.console import say
+from envs.experiment.flags import Natural
+from envs.experiment.run import read_config
+from tools import grid
+from tools.launch import slurm
+from tools.launch.local import finished, log_path, run_jobs
+from tools.report import records
+
+
+@dataclass
+class Args:
+    """Run every experiment of both papers, and build the report. Run it again to carry on where it stopped.
+
+    Options after `--` go to sbatch. See also ./run_all.sh {demo,test,report,wandb,bench,cuda} --help.
+    """
+
+    preset: Literal["quick", "paper", "smoke"] = "quick"  # of every script
+    algo: list[str] = field(default_factory=list)  # scripts in algos/, or how their names begin; by default all
+    env: list[str] = field(default_factory=list)  # environments, such as reacher-loca or tmaze; by default all
+    setup: list[Literal["loca", "loca1", "loca2"]] = field(default_factory=list)  # by default all, and the T-maze
+    seeds: list[Natural] = field(default_factory=list)  # of the LoCA runs; by default each experiment has its own
+    ablations: bool = True  # include the ablations, which only `quick` has
+    runs: Path | None = None  # where the runs go; by default runs/PRESET. The report goes in its report/
+    ignore_edits: bool = False  # count the runs that are there even if their script has changed since
+    dry_run: bool = False  # list the commands that are left, and the time expected
+    device: Literal["auto", "cpu", "cuda"] = "auto"  # auto takes the GPUs if there are any
+    jobs: Natural = 0  # runs at a time; by default one for each core, or for each GPU
+    slurm: bool = False  # submit a job array instead of running here
+    compile: bool = False  # passed to the scripts, as are the next three
+    track: bool = False  # log to wandb
+    wandb_project_name: str = "adaptive-mbrl"  # the wandb project
+    wandb_entity: str | None = None  # the wandb user or team
+
+
+def choose(args: Args) -> list[grid.Job]:
+    setups: list[str] = list(dict.fromkeys(args.setup or grid.SETUPS))
+    jobs = list(grid.loca_jobs(args.preset, setups, list(dict.fromkeys(args.seeds)), args.ablations))
+    jobs += grid.tmaze_jobs(args.preset)
+    scripts, environments = sorted({job.algo for job in jobs}), sorted({job.env for job in jobs})
+    algos: list[str] = []
+    for name in (Path(name).stem.replace("-", "_") for name in args.algo):
+        if not (named := [name] if name in scripts else [each for each in scripts if each.startswith(name)]):
+            hint = "A script of your own joins by starting its name with dyna_q_, dreamer_ or planet_"
+            raise UserError(f"--algo {name} is not one of {', '.join(scripts)}. {hint}")
+        algos += named
+    for name in args.env:
+        if name not in environments:
+            raise UserError(f"--env {name} is not one of {', '.join(environments)}")
+    jobs = [job for job in jobs if job.algo in (algos or scripts) and job.env in (args.env or environments)]
+    if args.setup and not any(name.startswith("tmaze") for name in (*args.env, *algos)):
+        jobs = [job for job in jobs if job.env != "tmaze"]
+    if not jobs:
+        raise UserError("the papers have no experiment with that --algo, --env and --setup")
+    return jobs
+
+
+def refuse_other_runs(job: grid.Job, folder: Path, args: Args) -> None:
+    """A run of another preset, or from before its script was edited, must not pass for the job's."""
+    if config := read_config(folder):
+        if (saved := config["settings"].get("preset", args.preset)) != args.preset:
+            raise UserError(f"{folder.parent} holds runs of --preset {saved}: choose another --runs")
+        flags = {word for word in records.variant(job.algo, config["settings"]).split() if word.startswith("--")}
+        if changed := sorted(flags - set(job.flags.split())):
+            raise UserError(f"{folder} was run with another {', '.join(changed)}: delete it, or choose another --runs")
+        if records.edited_since(config) and not args.ignore_edits:
+            raise UserError(
+                f"{job.algo}.py has changed since {folder} was run: delete its runs, choose another --runs, "
+                "or add --ignore-edits if it still computes the same"
+            )
+
+
+def devices(args: Args) -> list[str]:
+    """Where each of the runs that go side by side is."""
+    gpus = []
+    if args.device != "cpu":
+        import torch  # slow, and --help is spared it
+
+        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if args.device == "cuda" and not gpus:
+        raise UserError("--device cuda is not available: torch finds no CUDA GPU")
+    places = gpus or ["cpu"] * joblib.cpu_count()  # which respects affinity and a container's quota
+    return [places[index % len(places)] for index in range(min(args.jobs or len(places), 10_000))]
+
+
+def duration(minutes: float) -> str:
+    return f"{minutes:.2g} min" if minutes < 90 else f"{minutes / 60:,.1f} h"
+
+
+def main(args: Args, sbatch_options: list[str]) -> None:
+    if sbatch_options and not args.slurm:
+        raise UserError("options after -- are for sbatch: add --slurm")
+    runs, jobs = Path(os.path.expanduser(args.runs or f"runs/{args.preset}")), choose(args)
+    for job in jobs:
+        refuse_other_runs(job, runs / job.name, args)
+    left = [job for job in jobs if not finished(job, runs)]
+    flags = ["--compile"] * args.compile
+    if args.track:
+        flags += ["--track", f"--wandb-project-name={args.wandb_project_name}"]
+        flags += [f"--wandb-entity={args.wandb_entity}"] * bool(args.wandb_entity)
+    work = sum(job.cost.minutes for job in left)
+    plan = f"{len(left)} of {len(jobs)} runs are left: about {duration(work)} on one CPU core"
+
+    if args.dry_run:
+        for job in left:
+            command = job.command(runs, *["--device", args.device] * (args.device != "auto"), *flags)
+            say(f"{shlex.join(command)}  # {duration(job.cost.minutes)}")
+        if args.slurm and left:
+            say(f"# as one array: {shlex.join(slurm.sbatch_command(left, sbatch_options))}")
+        return say(f"# {plan}")
+    if args.slurm and left:
+        say(plan)
+        say(slurm.submit(left, runs, [*flags, "--device", args.device], sbatch_options))
+        return say(f"logs go in {runs / 'logs'}. When the array has ended, run this command again for the report")
+
+    places = devices(args) if left else []
+    say(f"{plan}, {len(places)} at a time" if left else "every run has finished")
+    failed, stop_signal = run_jobs(left, runs, places, flags)
+    if stop_signal:
+        say("stopped and saved. Run the same command to carry on")
+        sys.exit(128 + stop_signal)
+    if len(failed) < len(jobs):
+        from tools.report import build  # it imports torch and matplotlib
+
+        build.main([runs], runs / "report", ignore_edits=args.ignore_edits)
+    if failed:
+        logs = "".join(f"\n  {log_path(job, runs)}" for job in failed)
+        raise UserError(f"{len(failed)} of {len(jobs)} runs failed. Their logs:{logs}")
+
+
+if __name__ == "__main__":
+    words = sys.argv[1:]
+    split = [*words, "--"].index("--")
+    with short_errors():
+        main(tyro.cli(Args, args=words[:split], prog="./run_all.sh"), words[split + 1 :])

@@ -1,0 +1,211 @@
+"""The LoCA part of the report: Figures 5, 6 and 8 to 13 of the partial-models paper, and a table."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+
+from tools import style
+from tools.report.records import Record, group, interval
+
+Experiment = list[Record]  # runs that differ only in their seed
+OWNER_COLOURS = ["#DDDDDD", "#44AA99", "#AA4499", "#DDCC77", "#88CCEE", "#882255"]
+
+
+def place(record: Record) -> tuple[str, str, str, str]:
+    """Runs in one place can be compared: the preset, the setup, the family and the environment."""
+    settings = record.settings
+    return settings["preset"], style.named(settings["setup"]), style.family(record), style.named(settings["env"])
+
+
+def experiments(records: list[Record]) -> list[Experiment]:
+    """In the order of the paper."""
+
+    def order(runs: Experiment) -> tuple:
+        preset, setup, family, env = place(runs[0])
+        ranks = [*style.FAMILIES.values(), *style.NAMES.values()]
+        return (
+            preset,
+            setup,
+            *([*ranks, name].index(name) for name in (family, env)),
+            style.agent(runs[0]),
+            runs[0].variant,
+        )
+
+    return sorted(group(records, lambda record: record.experiment).values(), key=order)
+
+
+def comparisons(records: list[Record]) -> dict[tuple[str, ...], list[Experiment]]:
+    return group(experiments(records), lambda runs: place(runs[0]))
+
+
+def phases(runs: Experiment, name: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each phase's steps, and a curve's values there, [run, step]. Seeds are evaluated a few steps apart."""
+    for second in (False, True):
+        parts = []
+        for run in runs:
+            steps = np.array(run.curve["steps"])
+            inside = (steps > (run.summary["switch_step"] or np.inf)) == second
+            parts.append((steps[inside], np.array(run.curve[name])[inside]))
+        if len(parts[0][0]):
+            yield parts[0][0], np.array([np.interp(parts[0][0], *part) for part in parts])
+
+
+def draw_optima(axes: Axes, pooled: list[Record]) -> float:
+    """Each phase's optimum, and the switch, for every schedule among the runs. Returns the highest optimum."""
+    schedules = group(pooled, lambda run: (run.settings["phase1_steps"], run.settings["phase2_steps"]))
+    levels: list[float] = []
+    for index, runs in enumerate(schedules.values()):
+        start = None
+        for steps, values in phases(runs, "optimum"):
+            label = "optimum" * (not levels)
+            levels.append(values.mean())
+            axes.hlines(levels[-1], start or steps[0], steps[-1], "black", linewidth=1, label=label)
+            if start:
+                axes.axvline(start, color="grey", linestyle=":", linewidth=1, label="switch" * (index == 0))
+            start = steps[-1]
+    return max(levels)
+
+
+def draw_curves(axes: Axes, compared: list[Experiment]) -> None:
+    seen: Counter = Counter()
+    for runs in compared:
+        steps, values = (np.concatenate(part, -1) for part in zip(*phases(runs, "return"), strict=True))
+        colour = style.agent(runs[0])[2]
+        style.band(axes, steps, *interval(values), runs[0], seen[colour], f"{style.label(runs[0])} (n={len(runs)})")
+        seen[colour] += 1
+    top = draw_optima(axes, [run for runs in compared for run in runs])
+    _, setup, family, env = place(compared[0][0])
+    axes.set(title=f"{family}, {env}, {setup}", xlabel="environment steps", ylabel="evaluation return")
+    axes.set_ylim(-0.02 * top, 1.1 * top)  # a curve at 0 must not hide behind the axis
+    axes.locator_params("x", nbins=5)
+    axes.legend(
+        loc="upper center",
+        bbox_to_anchor=(0.5, -0.2),
+        ncols=1 + all(not runs[0].variant for runs in compared),
+        fontsize=8,
+    )
+
+
+def curve_figures(records: list[Record]) -> Iterator[tuple[str, Figure]]:
+    """For each preset and setup the scripts as they come. Then any variants, beside the runs that they vary."""
+    varied = {(place(record), record.algo) for record in records if record.variant}
+    plain = comparisons([record for record in records if not record.variant])
+    variants = comparisons([record for record in records if (place(record), record.algo) in varied])
+    for kind, compared in [("curves", plain), ("variants", variants)]:
+        for (preset, setup), keys in group(compared, lambda key: key[:2]).items():
+            figure, panels = style.panels(len(keys), 3, 4, 3.7 if kind == "curves" else 4.2)
+            for axes, key in zip(panels, keys, strict=True):
+                draw_curves(axes, compared[key])
+            yield f"{kind} {preset} {setup}", figure
+
+
+def mapped(records: list[Record]) -> list[Record]:
+    """The runs whose maps are shown: each script's lowest seed, under the first setup that it has."""
+    firsts = (runs[0] for runs in experiments([record for record in records if not record.variant]))
+    return [first for first, *_ in group(firsts, lambda run: (run.algo, place(run)[0], place(run)[3])).values()]
+
+
+def map_figures(shown: list[tuple[Record, dict[str, np.ndarray]]]) -> Iterator[tuple[str, Figure]]:
+    for (preset, family, env), runs in group(shown, lambda pair: (place(pair[0])[0], *place(pair[0])[2:])).items():
+        fullest = max((maps for _, maps in runs), key=lambda maps: ("phase2/true" in maps, len(maps)))
+        columns = [("true reward", fullest, "true")]
+        for kind, what in [("predicted", ""), ("owner", ": owners")]:
+            titles = (f"{style.label(run)}{what}\n{place(run)[1]}, seed {run.settings['seed']}" for run, _ in runs)
+            columns += [
+                (title, maps, kind) for title, (_, maps) in zip(titles, runs, strict=True) if f"phase1/{kind}" in maps
+            ]
+        rows = 1 + ("phase2/true" in fullest)
+        figure, panels = style.panels(rows * len(columns), len(columns), 2.1, 2.5, sharex=True, sharey=True)
+        (x, y), most = fullest["phase1/labels"], np.nanmax(fullest["phase1/true"])
+        owners = 1 + int(
+            max(
+                (np.nanmax(each) for _, maps in runs for name, each in maps.items() if name.endswith("owner")),
+                default=0,
+            )
+        )
+        colours = {
+            "cmap": ListedColormap(np.resize(OWNER_COLOURS, owners).tolist()),
+            "vmin": -0.5,
+            "vmax": owners - 0.5,
+        }
+        images = {}
+        for index, axes in enumerate(panels):
+            row, column = divmod(index, len(columns))
+            title, maps, kind = columns[column]
+            if (values := maps.get(f"phase{row + 1}/{kind}")) is not None:
+                scale: dict = colours if kind == "owner" else {"vmin": 0, "vmax": most}
+                images[kind == "owner"] = axes.imshow(
+                    values,
+                    origin="lower",
+                    extent=tuple(maps["phase1/extent"]),
+                    aspect="auto",
+                    interpolation="none",
+                    **scale,
+                )
+            axes.set_box_aspect(1)
+            axes.set_title(title * (row == 0), fontsize=9)
+            axes.set(xlabel=x * (row == rows - 1), ylabel=f"end of phase {row + 1}\n{y}" * (column == 0))
+        for is_owner, image in sorted(images.items()):
+            beside = [
+                axes for index, axes in enumerate(panels) if (columns[index % len(columns)][2] == "owner") == is_owner
+            ]
+            text, ticks = ("partial model", range(owners)) if is_owner else ("reward", None)
+            figure.colorbar(image, ax=beside, label=text, ticks=ticks, shrink=0.7)
+        figure.suptitle(f"{family}, {env}")
+        yield f"maps {preset} {family} {env}", figure
+
+
+def summary_table(compared: list[Experiment]) -> str:
+    def row(runs: Experiment) -> list[str]:
+        def values(name: str) -> list[float]:
+            return [run.summary[name] for run in runs if run.summary.get(name) is not None]
+
+        def mean(name: str, layout: str, factor: float = 1) -> str:
+            found = values(name)
+            return (
+                f"{np.mean(found) * factor:{layout}}" + f" (n={len(found)})" * (len(found) < len(runs))
+                if found
+                else "none"
+            )
+
+        scores = [
+            style.plus_minus(*interval(each), 2) if (each := values(f"phase{n}_score")) else "none" for n in (1, 2)
+        ]
+        verdicts = ", ".join(
+            f"{count} {name}" for name, count in sorted(Counter(run.summary["verdict"] for run in runs).items())
+        )
+        _, setup, family, env = place(runs[0])
+        costs = [mean("wall_seconds", ".1f", 1 / 60), mean("cpu_seconds", ".1f", 1 / 60), mean("peak_gigabytes", ".1f")]
+        return [
+            setup,
+            env,
+            f"{family} {style.label(runs[0])}",
+            str(len(runs)),
+            *scores,
+            verdicts,
+            mean("steps_to_adapt", ",.0f"),
+            *costs,
+        ]
+
+    header = "Setup,Environment,Agent,Seeds,Phase 1,Phase 2,Verdicts,Steps to adapt,Minutes,CPU minutes,GB".split(",")  # noqa: SIM905
+    return style.table(header, map(row, compared))
+
+
+def sections(records: list[Record], shown: list[tuple[Record, dict]]) -> Iterator[str | tuple[str, Figure]]:
+    yield "## Partial models"
+    yield (
+        "Scores are shares of the optimal return. Bands and ± are 95% t intervals over seeds. Steps to adapt is the "
+        "mean over the runs that got there. Curves begin where the first random steps end."
+    )
+    for preset, compared in group(experiments(records), lambda runs: runs[0].settings["preset"]).items():
+        yield f"### With the {style.plain(preset)} preset"
+        yield summary_table(compared)
+    yield "### Learning curves"
+    yield from curve_figures([record for record in records if record.curve])
+    if shown:
+        yield "### Predicted reward, and which partial model owns which states"
+        yield from map_figures(shown)
