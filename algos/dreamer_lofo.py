@@ -439,9 +439,8 @@ def model_losses(model: WorldModel, batch: Batch, args: Args) -> tuple[Losses, T
     """The world model's loss and its terms, and the posterior states."""
     blind = blind_steps(batch.rewards, args.blind_share) if args.blind_share else None
     states, posterior = model.observe(batch.frames, batch.actions, blind)
-    reward = (batch.counted * (model.reward(states) - batch.rewards) ** 2).sum() / (
-        2 * batch.counted.sum().clamp(min=1)
-    )
+    errors = batch.counted * (model.reward(states) - batch.rewards) ** 2
+    reward = errors.sum() / (2 * batch.counted.sum().clamp(min=1))
     decoded = model.decoder(states.flatten(0, 1))
     frame = F.mse_loss(decoded, batch.frames.flatten(0, 1), reduction="sum") / (2 * len(decoded))
     kl = kl_loss(posterior, model.rssm.prior(states[..., : args.recurrent_size]), args.classes)

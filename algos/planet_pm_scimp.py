@@ -702,7 +702,7 @@ class Agent:
         batch = Batch(self.frames(indices), *map(self.upload, columns))
         frozen = self.changed is not None  # lines 25 and 30
         self.model.requires_grad_(not frozen)
-        if frozen:  # line 33
+        if self.changed is not None:  # line 33
             self.model.reward_heads[self.changed].requires_grad_()
         losses = self.model_losses(self.model, batch, len(self.partition.centres), frozen, self.args)
         self.optimiser.zero_grad()

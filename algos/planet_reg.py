@@ -296,9 +296,8 @@ def kl_loss(posterior: Tensor, prior: Tensor, free_nats: float) -> Tensor:
 def model_losses(model: WorldModel, batch: Batch, args: Args) -> Losses:
     """The world model's loss and its terms."""
     states, posterior = model.observe(batch.frames, batch.actions)
-    reward = (batch.counted * (model.reward(states) - batch.rewards) ** 2).sum() / (
-        2 * batch.counted.sum().clamp(min=1)
-    )
+    errors = batch.counted * (model.reward(states) - batch.rewards) ** 2
+    reward = errors.sum() / (2 * batch.counted.sum().clamp(min=1))
     decoded = model.decoder(states.flatten(0, 1))
     frame = F.mse_loss(decoded, batch.frames.flatten(0, 1), reduction="sum") / (2 * len(decoded))
     kl = kl_loss(posterior, model.rssm.prior(states[..., : args.recurrent_size]), args.free_nats)

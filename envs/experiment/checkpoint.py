@@ -105,6 +105,8 @@ def restored(fresh: Any, saved: Any, run: Run, device: torch.device, replay: boo
         return restored(fresh, saved, run, device, replay)
 
     match saved:
+        case "state" | "files" | "generator" | "object", _ if fresh is None:
+            raise UserError("the checkpoint holds a network or an object that the agent's __init__ does not make")
         case "state", state:
             fresh.load_state_dict(state)
         case "files", files:

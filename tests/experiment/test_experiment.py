@@ -117,6 +117,8 @@ def test_whatever_an_agent_holds_comes_back(tmp_path):
 def test_what_a_checkpoint_cannot_hold_is_named(tmp_path):
     with pytest.raises(UserError, match=r"cannot hold agent\.recent, a deque"):
         through_a_file(SimpleNamespace(recent=deque()), None, tmp_path)
+    with pytest.raises(UserError, match="__init__ does not make"):
+        through_a_file(SimpleNamespace(models=[torch.nn.Linear(1, 1)]), SimpleNamespace(models=[]), tmp_path)
 
 
 @given(st.lists(st.lists(st.integers(0, 9), max_size=4), max_size=5))

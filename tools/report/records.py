@@ -28,7 +28,7 @@ from envs.experiment.run import (
     reading,
     script_digest,
 )
-from tools.grid import ALGOS
+from tools.grid import ALGOS, TMAZE
 
 RECORDS, MAPS = "runs.jsonl", "maps.npz"
 COLUMNS = "algo env setup preset seed phase1_score phase2_score verdict steps_to_adapt wall_seconds commit".split()  # noqa: SIM905
@@ -105,7 +105,7 @@ def defaults(algo: str, **chosen: Any) -> dict[str, Any]:
         raise UserError(f"{ALGOS / algo}.py cannot be imported: {error}") from error
     presets = getattr(script, "PRESETS", {})
     args = script.Args(**preset_values(presets, chosen.get("preset", ""), chosen.get("env", "")) | chosen)
-    if algo.startswith("tmaze"):
+    if algo == TMAZE:
         args.check()  # which fills in its step size
     return {name: value for name, value in asdict(args).items() if name not in LAUNCH_FLAGS}
 
