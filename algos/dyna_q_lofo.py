@@ -530,8 +530,8 @@ class Agent:
         starts = self.batch(self.rng.choice(self.buffer.remembered(), args.planning_starts)).states
         states, targets = self.imagine(self.predict, self.target_q, starts, args)
         shuffled = np.resize(self.rng.permutation(len(states)), (args.planning_updates, args.planning_batch_size))
-        for chosen in upload(shuffled, self.device):
-            losses = self.q.descend(self.q_losses(self.q.network, states[chosen], targets[chosen], args))
+        for batch in zip(states[shuffled], targets[shuffled], strict=True):
+            losses = self.q.descend(self.q_losses(self.q.network, *batch, args))
         return losses
 
     def evaluation_policy(self, episodes: int) -> Policy:
