@@ -185,6 +185,7 @@ class Partition:
     def logits(self, embedded: Tensor, rewards: Tensor) -> Tensor:
         return self.classifier(torch.cat([embedded, rewards[:, None]], -1))[:, : 1 + len(self.centres)]
 
+    @torch.no_grad()
     def classify(self, embedded: Tensor, rewards: Tensor) -> np.ndarray:
         """C(E(S), R): a cluster, or UNASSIGNED for an anomaly. With n = 1 there are none."""
         return (self.logits(embedded, rewards).argmax(-1).cpu().numpy() - 1) * (len(self.centres) > 1)

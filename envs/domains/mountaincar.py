@@ -97,7 +97,7 @@ class MountainCarLoCA(LoCAVectorEnv):
         return _interpolation(self.cars) @ _grid_values(self.phase, self.slippery)
 
     def survey(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Every action from the centre of each cell, T2's included, or it would show only as a thin rim."""
+        """Every action from the centre of each cell, T2's included, or it would show only as a thin ring."""
         centres = np.stack(np.meshgrid(*(axis.centres() for axis in self.map_axes)), -1).reshape(-1, 2)
         states = centres.repeat(3, 0)
         return states, np.arange(len(states)) % 3, states
