@@ -127,7 +127,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     "paper random-reacher-loca": dict(phase1_steps=1_500_000, phase2_steps=3_500_000, replay_on_disk=True),  # Table 12
     "smoke": dict(
-        phase1_steps=32_000, phase2_steps=8_000, eval_every=4_000, eval_episodes=2, final_episodes=4,
+        phase1_steps=32_000, phase2_steps=8_000, eval_every=4_000, first_eval=4_000, eval_episodes=2, final_episodes=4,
         action_repeat=10, frame_size=16, random_steps=28_000, pretrain_updates=10, train_every=320, coder_width=32,
         recurrent_size=16, latents=4, classes=4, head_width=8, width=16, batch_size=6, sequence_length=4, horizon=3,
         embedding_updates=100, embedding_lr=3e-3,
@@ -485,6 +485,7 @@ class Agent:
         self.args, self.device, self.rng, self.action_size = args, context.device, context.rng, context.action_size
         self.replay = Replay(args, context)
         self.mean_frame = torch.full(context.observation_shape, 127.5, device=self.device)
+        self.reward_unit = 1.0  # what rewards are divided by
         self.buffer = LocalBuffer(args)
         self.embedding, _ = encoder(args, args.embedding_cnn_depth, [args.embedding_width, 64], args.embedding_size)
         self.embedding.to(self.device)
@@ -503,7 +504,13 @@ class Agent:
     def frames(self, indices: np.ndarray) -> Tensor:
         return self.pixels(self.replay.frames[self.replay.slots[indices]])
 
+    def rewards(self, indices: np.ndarray) -> np.ndarray:
+        return self.replay.rewards[indices] / self.reward_unit
+
     def calibrate(self) -> None:
+        """Take the scale of rewards, and perhaps the mean frame, from the random steps."""
+        largest = float(np.abs(self.replay.rewards[: self.replay.size]).max()) or 4
+        self.reward_unit = 2.0 ** math.floor(math.log2(largest / 3.5))  # so that it becomes 3.5 to 7, like LoCA's
         if self.args.subtract_mean_frame:
             self.mean_frame = self.upload(self.replay.frames[: self.replay.size].mean(0)).float()
 
@@ -556,7 +563,7 @@ class Agent:
     def learn_model(self) -> tuple[Losses, Tensor]:
         """One update. Returns its losses, and the batch's states to imagine from."""
         replay, indices = self.replay, self.replay.sample(remembered := self.buffer.remembered(), self.rng)
-        columns = replay.actions[indices], replay.rewards[indices], np.isin(indices, remembered, kind="table")
+        columns = replay.actions[indices], self.rewards(indices), np.isin(indices, remembered, kind="table")
         batch = Batch(self.frames(indices), *map(self.upload, columns))
         losses, states = self.model_losses(self.model.requires_grad_(), batch, self.args)
         descend(losses["model"], self.optimiser)
@@ -588,7 +595,7 @@ class Agent:
         states, _ = self.model.observe(
             torch.stack([self.pixels(observations)] * 3), self.upload(np.stack([actions] * 3))
         )
-        return self.reward(states[-1]), None
+        return self.reward(states[-1]) * self.reward_unit, None
 
 
 def train(args: Args, experiment: Experiment) -> None:

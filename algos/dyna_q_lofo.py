@@ -129,7 +129,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         embedding_layers=1, embedding_updates=3_906, embedding_batch_size=32, local_radius=0.001, local_capacity=1,
     ),
     "smoke": dict(
-        phase1_steps=12_000, phase2_steps=4_000, eval_every=2_000, eval_episodes=2, final_episodes=4,
+        phase1_steps=12_000, phase2_steps=4_000, eval_every=2_000, first_eval=2_000, eval_episodes=2, final_episodes=4,
         num_envs=32, random_steps=10_000, train_every=256, pretrain_rounds=2, width=16, joint_width=16,
         model_updates=2, batch_size=32, hard_steps=2, planning_starts=8, rollout_length=2, planning_updates=2,
         embedding_updates=100,
@@ -447,6 +447,7 @@ class Agent:
         self.codec, self.one_hot = Codec(args, context), torch.eye(context.action_size, device=self.device)
         size, actions = self.codec.size, context.action_size
         self.replay = Replay(np.int32 if self.codec.pixels else (np.float32, (size,)), context)
+        self.reward_unit = 1.0  # what rewards are divided by
         self.buffer = LocalBuffer(args)
         self.embedding = encoder(args, size, [args.width] * args.embedding_layers, args.embedding_size)[0].to(
             self.device
@@ -473,10 +474,16 @@ class Agent:
         encode = self.codec.encode
         return self.replay.add(encode(observations), actions, encode(next_observations), rewards, terminated)
 
+    def calibrate(self) -> None:
+        """Take the scales of states and of rewards from the random steps."""
+        self.codec.calibrate(rows := self.replay.rows[: self.replay.size])
+        largest = float(np.abs(rows["reward"]).max()) or 4
+        self.reward_unit = 2.0 ** math.floor(math.log2(largest / 3.5))  # so that it becomes 3.5 to 7, like LoCA's
+
     def batch(self, indices: np.ndarray) -> Batch:
         rows, decode = self.replay.rows[indices], self.codec.decode
         actions, rewards, terminated = (upload(rows[name], self.device) for name in ("action", "reward", "terminated"))
-        actions = self.one_hot[actions.long(), None]
+        actions, rewards = self.one_hot[actions.long(), None], rewards / self.reward_unit
         return Batch(decode(rows["state"]), actions, rewards, decode(rows["next_state"]), terminated.float())
 
     def learn_locality(self) -> None:
@@ -539,7 +546,8 @@ class Agent:
 
     def predict_rewards(self, observations: np.ndarray, actions: np.ndarray) -> tuple[Tensor, None]:
         """For the run's maps."""
-        return self.model.average(self.codec(observations), self.one_hot[actions, None])[1][:, 0], None
+        _, rewards, _ = self.model.average(self.codec(observations), self.one_hot[actions, None])
+        return rewards[:, 0] * self.reward_unit, None
 
 
 def train(args: Args, experiment: Experiment) -> None:
@@ -548,7 +556,7 @@ def train(args: Args, experiment: Experiment) -> None:
     for _ in experiment.steps("exploration", args.random_steps):
         agent.store(experiment.step(agent.random_actions()))
     if experiment.once("calibration"):
-        agent.codec.calibrate(agent.replay.rows[: agent.replay.size])
+        agent.calibrate()
         agent.learn_locality()
     for _ in experiment.repeat("pretraining", args.pretrain_rounds):
         experiment.log(agent.learn_model())

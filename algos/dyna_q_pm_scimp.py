@@ -11,7 +11,8 @@ a cluster's reward changes, its list is cleared and its head alone is retrained.
 
 Departures from the paper (docs/dyna_q.md lists them all, with what `quick` adds):
 - The reward model is told whether the transition terminates, and planning updates every action of a state.
-- An alarm needs several anomalous transitions, not one, and can come more than once.
+- C is written in closed form. An alarm needs anomalies in several episodes, and the random steps must confirm it.
+- Each alarm has only that cluster's reward discovered again. With `quick`, planning follows at once.
 - A learned gate picks the partial model, because an imagined transition has no reward to be classified by.
 - Where Algorithm 1 loops over the n lists, one batch is drawn from them all, with `quick` unequally.
 """
@@ -21,6 +22,7 @@ from __future__ import annotations
 import copy
 import math
 from array import array
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -31,7 +33,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.random import Generator
-from scipy.optimize import linear_sum_assignment
+from scipy.spatial import KDTree
+from scipy.spatial.distance import cdist, pdist
 from sklearn.cluster import KMeans
 from sklearn.metrics import silhouette_score
 from torch import Tensor, nn
@@ -54,12 +57,13 @@ class Args(LoCAArgs):
 
     # Partial models
     reward_proximity: Positive = 0.6  # rewards closer than this are alike (p)
-    alarm_threshold: Count = 8  # how far a cluster's anomalous transitions must get ahead of its usual ones
-    alarm_random_steps: Count = 2560  # steps of the random policy after an alarm (m)
+    alarm_threshold: Positive = 12  # how far a cluster's anomalous transitions must get ahead of its usual ones
+    alarm_random_steps: Natural = 256  # steps of the random policy that then confirm an alarm (m)
     refit_rounds: Natural = 4  # rounds of model updates straight after those steps
+    burst_rounds: Natural = 64  # rounds of planning straight after those
     model_balance: Fraction = 0.25  # share of a batch drawn equally from each list, not uniformly
     planning_balance: Fraction = 0.03  # the same for the states to plan from
-    classifier_updates: Size = 500  # updates of the classifier (C) in each discovery
+    embedding_rounds: Count = 1  # times that discovery denoises the rewards and trains the embedding (E)
     embedding_layers: Count = 2  # dense layers of the embedding (E)
     embedding_size: Size = 8  # size of an embedding
     embedding_updates: Size = 600  # updates of the embedding
@@ -119,13 +123,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         model_updates=8, batch_size=128, hard_steps=0,
         planning_starts=192, rollout_length=6, discount=0.97, planning_updates=16, planning_batch_size=128,
         advantage_scale=3.0, advantage_weight=1.0,
-        alarm_random_steps=1024, refit_rounds=10,
+        refit_rounds=16, burst_rounds=100,
     ),
     "paper": dict(  # what the two domains share
         eval_episodes=10, final_episodes=100, num_envs=1, train_every=1, pretrain_rounds=0,
         input_gain=1.0, average_rate=1.0, hard_steps=0, rollout_length=1, reward_floor=0.0, snap_frames=False,
         advantage_scale=1.0, advantage_weight=2.0,
-        model_balance=1.0, planning_balance=1.0, refit_rounds=0,
+        model_balance=1.0, planning_balance=1.0, refit_rounds=0, burst_rounds=0,
         embedding_size=16, embedding_lr=1e-4, negatives=128, beta=10.0,
     ),
     "paper mountaincar-loca": dict(  # Tables 2 to 4
@@ -143,110 +147,83 @@ PRESETS: dict[str, dict[str, Any]] = {
         embedding_layers=1, embedding_updates=3_906, alarm_random_steps=2_000,
     ),
     "smoke": dict(
-        phase1_steps=12_000, phase2_steps=4_000, eval_every=2_000, eval_episodes=2, final_episodes=4,
+        phase1_steps=12_000, phase2_steps=4_000, eval_every=2_000, first_eval=2_000, eval_episodes=2, final_episodes=4,
         num_envs=32, random_steps=10_000, train_every=256, pretrain_rounds=2, width=16, joint_width=16,
         model_updates=2, batch_size=32, hard_steps=2, planning_starts=8, rollout_length=2, planning_updates=2,
-        embedding_updates=300, classifier_updates=300, alarm_random_steps=512, refit_rounds=1,
+        embedding_updates=300, alarm_random_steps=512, refit_rounds=1, burst_rounds=2,
     ),
     "smoke mountaincar-loca": dict(phase1_steps=102_000, num_envs=128, random_steps=100_000),
 }  # fmt: skip
 
 RETURN_LAMBDA = 0.95  # λ of the returns along an imagined rollout
 HARD_POOL = 16_384  # each round ranks so many transitions by their error, and calls the worst 256 hard
+DISCOVERY_POOL = 3000  # discovery looks at up to so many terminal transitions, and as many others
 
 
 # ---------- Partial models
 
 MAX_PARTIAL_MODELS = 6  # the largest n to consider
-UNASSIGNED = -1  # the label of a transition that belongs to no partial model
-DISCOVERY_POOL = 3000  # the most transitions of one kind that discovery looks at
-MIN_DEVIATION = 0.1  # of a cluster's reward, so that noise-free rewards have a usual range too
+UNASSIGNED = -1  # the label of a transition that is on no list
+MIN_DEVIATION = 0.1  # of the rewards' noise, so that exact rewards have a usual range too
 USUAL_DEVIATIONS = 3.0  # a reward further than this from its cluster's is anomalous
+EMBEDDING_NATS = 20.0  # the log-odds for a cluster at its centre, before the reward is seen
+CORE = 0.05  # a transition this near a centre is taken to be in that cluster's region
+EPISODE_VOTES = 3  # the most that an episode counts, either way: it may show one misplaced state again and again
 
 
 class Partition:
-    """Algorithm 2 (ICOC) and what it returns: which transitions belong together, and each cluster's usual reward."""
+    """Algorithm 2 (ICOC) and what it returns. `inputs` fetches what E sees of some transitions, by their indices."""
 
-    def __init__(self, args: Args, size: int, device: torch.device) -> None:
-        self.args, self.count = args, 1  # n; so many rows of the centres are in use
-        # E is these two networks. It sees the next state, and whether the episode ended there.
-        self.features, features = encoder(args, size, [args.width] * (args.embedding_layers - 1))
-        self.embedding = mlp(features + 1, [args.width], args.activation, args.embedding_size)
-        self.classifier = mlp(args.embedding_size + 1, [64, 64], "SiLU", 1 + MAX_PARTIAL_MODELS)  # C; 0 is "anomalous"
-        nn.ModuleList([self.features, self.embedding, self.classifier]).to(device)
-        self.centres = torch.zeros(MAX_PARTIAL_MODELS, args.embedding_size, device=device)  # CC's embeddings
-        self.rewards = torch.zeros(MAX_PARTIAL_MODELS, device=device)  # and its rewards
-
-    def embed(self, batch: Batch) -> Tensor:
-        terminated = 10 * batch.terminated[:, None]  # large, to count beside many features
-        return self.embedding(torch.cat([self.features(batch.next_states), terminated], 1))
-
-    def logits(self, embedded: Tensor, rewards: Tensor) -> Tensor:
-        return self.classifier(torch.cat([embedded, rewards[:, None]], 1))[:, : 1 + self.count]
+    def __init__(self, args: Args, embedding: nn.Module) -> None:
+        self.args, self.embedding = args, embedding  # E
+        self.centres, self.rewards = np.zeros((1, args.embedding_size)), np.zeros(1)  # CC, [n, embedding] and [n]
+        self.deviation = MIN_DEVIATION  # of a reward from its cluster's
 
     @torch.no_grad()
-    def classify(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        """Each transition's nearest cluster, and whether C(E(S), R) finds it anomalous. With n = 1, none is."""
-        embedded = self.embed(batch)
-        anomalous = (self.logits(embedded, batch.rewards).argmax(1) == 0) & (self.count > 1)
-        return squared_distances(embedded, self.centres[: self.count]).argmin(1).cpu().numpy(), anomalous.cpu().numpy()
+    def embed(self, inputs: Callable, indices: np.ndarray) -> np.ndarray:
+        parts = np.split(indices, range(256, len(indices), 256))
+        return require_finite(np.concatenate([self.embedding(inputs(part)).cpu().numpy() for part in parts]))
 
-    def discover(self, data: Batch, keep_ids: bool, rng: Generator) -> None:
-        """Algorithm 2. With `keep_ids`, n stays and each cluster keeps its number (Alg. 1, line 21)."""
-        args, rewards, old_clusters = self.args, data.rewards.cpu().numpy(), self.classify(data)[0]
-        denoised = torch.empty_like(data.rewards)
-        for terminal in data.terminated.unique():
-            alike = data.terminated == terminal
-            denoised[alike] = denoise(data.next_states[alike], data.rewards[alike])
-        bins = (denoised / args.reward_proximity).round().cpu().numpy()  # rare rewards weigh as much as common ones
+    def discover(self, inputs: Callable, indices: np.ndarray, rewards: np.ndarray, rng: Generator) -> None:
+        args, points = self.args, self.embed(inputs, indices)  # even untrained, E keeps like states close
 
         def loss(batch: np.ndarray) -> Tensor:
-            return contrastive_loss(self.embed(Batch(*(field[batch] for field in data))), denoised[batch], args)
+            embedded = self.embedding(inputs(indices[batch]))
+            return contrastive_loss(embedded, embedded.new_tensor(denoised[batch]), proximity, args)
 
-        batches = draw_evenly(bins, (args.embedding_updates, args.embedding_batch_size), rng)
-        fit(nn.ModuleList([self.features, self.embedding]), args.embedding_lr, batches, loss)  # Alg. 2, line 2
-        embedded = self.embed(data).detach()  # Alg. 2, line 3: D_u is these and the rewards
+        for _ in range(args.embedding_rounds):
+            denoised, noise = denoise(points, rewards)
+            proximity = max(args.reward_proximity, 2.5 * noise)  # or E would learn what is left of the noise
+            bins = np.round(denoised / proximity)  # rare rewards must weigh as much as common ones
+            batches = draw_evenly(bins, (args.embedding_updates, args.embedding_batch_size), rng)
+            fit(self.embedding, args.embedding_lr, batches, loss)  # Alg. 2, line 2
+            points = self.embed(inputs, indices)  # line 3: D_u is these and the rewards
+            if not noise:
+                break
+        sample = draw_evenly(bins, (2000,), rng)
+        self.centres, self.rewards = choose_clusters(points, rewards, sample, proximity)  # lines 4 and 5
+        labels = cdist(points, self.centres).argmin(1)  # line 6
+        self.deviation = max(robust_std(rewards - self.rewards[labels]), MIN_DEVIATION)  # line 9: all that C needs
 
-        points, sample = embedded.cpu().numpy(), draw_evenly(bins, (1000,), rng)
-        if keep_ids:  # E has moved, so an old id goes to the new cluster that holds most of its transitions
-            clusters, overlap = k_means(self.count, points, sample), np.zeros((self.count, self.count))
-            np.add.at(overlap, (clusters[sample], old_clusters[sample]), 1)
-            clusters = linear_sum_assignment(overlap, maximize=True)[1][clusters]
-        else:
-            clusters = choose_clusters(points, rewards, sample, args)  # Alg. 2, line 4
-            self.count = int(clusters.max()) + 1
-        for k in np.unique(clusters):  # Alg. 2, line 5
-            self.centres[k], self.rewards[k] = embedded[clusters == k].mean(0), float(rewards[clusters == k].mean())
-        self.train_classifier(embedded, rewards, clusters, rng)
+    def classify(self, points: np.ndarray, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """C(E(S), R), in closed form: every reward outside a cluster's usual range stands for D_a (lines 7 and 8).
 
-    def train_classifier(self, embedded: Tensor, rewards: np.ndarray, clusters: np.ndarray, rng: Generator) -> None:
-        """Alg. 2, line 9. Half of each batch is real (D_l), and half has artificial rewards (D_a)."""
-        means = self.rewards[: self.count].cpu().numpy()
-        errors = rewards - means[clusters]
-        deviations = np.sqrt(np.bincount(clusters, errors**2) / np.bincount(clusters).clip(min=1))
-        usual = USUAL_DEVIATIONS * deviations.clip(min=max(errors.std(), MIN_DEVIATION))  # a few can agree by luck
-        margin = np.ptp(means) / 2 + 2 * usual.max()
-
-        def loss(batch: np.ndarray) -> Tensor:
-            shown, labels = rewards[batch], clusters[batch]  # Alg. 2, line 6
-            shown[::2] = rng.uniform(
-                means.min() - margin, means.max() + margin, len(batch) // 2
-            )  # Alg. 2, lines 7 and 8
-            labels = np.where(np.abs(shown - means[labels]) <= usual[labels], 1 + labels, 0)
-            logits = self.logits(embedded[batch], embedded.new_tensor(shown))
-            return F.cross_entropy(logits, torch.as_tensor(labels, device=logits.device).long())
-
-        fit(self.classifier, 2e-2, draw_evenly(clusters, (self.args.classifier_updates, 256), rng), loss)
+        Returns each transition's cluster, and its votes, [transition, cluster]: in a cluster's core 1 if the reward is
+        anomalous and -1 if not, and elsewhere 0. With n = 1 there are no votes.
+        """
+        gap = pdist(self.centres, "sqeuclidean").min(initial=math.inf)  # the unit of squared distances
+        distances = cdist(points, self.centres, "sqeuclidean") / gap
+        errors = np.abs(rewards[:, None] - self.rewards) / self.deviation
+        # On a region's boundary E is in doubt, and a known reward settles the cluster. An unknown one says nothing.
+        labels = (EMBEDDING_NATS * distances + np.minimum(errors**2 / 2, 2 * EMBEDDING_NATS)).argmin(1)
+        return labels, np.where(errors > USUAL_DEVIATIONS, 1, -1) * (distances < CORE) * (len(self.centres) > 1)
 
 
-def squared_distances(points: Tensor, others: Tensor) -> Tensor:
-    return points.square().sum(-1, keepdim=True) + others.square().sum(1) - 2 * points @ others.T
-
-
-def contrastive_loss(embedded: Tensor, rewards: Tensor, args: Args) -> Tensor:
+def contrastive_loss(embedded: Tensor, rewards: Tensor, proximity: float, args: Args) -> Tensor:
     """Section 5.1's loss, in expectation over a batch's choices of the like state S' and of the unlike states."""
-    distances = squared_distances(embedded, embedded)  # [state, other]
-    unlike = (rewards[:, None] - rewards).abs() >= args.reward_proximity
+    norms = embedded.square().sum(1)
+    distances = norms[:, None] + norms - 2 * embedded @ embedded.T  # squared, [state, other]
+    unlike = (rewards[:, None] - rewards).abs() >= proximity
     near = (distances * ~unlike).sum(1) / ((~unlike).sum(1) - 1).clamp(min=1)  # less the state itself
     weights = unlike / unlike.sum(1, keepdim=True).clamp(min=1)
     far = (weights * distances).sum(1)
@@ -272,45 +249,56 @@ def draw_evenly(groups: np.ndarray, shape: tuple[int, ...], rng: Generator) -> n
     return rng.choice(len(groups), shape, p=weights / weights.sum())
 
 
-def denoise(states: Tensor, rewards: Tensor) -> Tensor:
-    """Swap each of n rewards for the median of its √n nearest neighbours', if noise can explain the difference."""
-    neighbours = squared_distances(states, states).topk(math.isqrt(len(states)), largest=False).indices
-    typical = rewards[neighbours].quantile(0.5, 1)
-    errors = (rewards - typical).abs()
-    return typical.where(errors < 9 * errors.median(), rewards)  # about 6 standard deviations
+def robust_std(errors: np.ndarray) -> float:
+    """A standard deviation that ignores outliers, such as states on a region's boundary."""
+    return 1.4826 * float(np.median(np.abs(errors)))
 
 
-def k_means(count: int, points: np.ndarray, sample: np.ndarray) -> np.ndarray:
-    """The cluster of each point, with the centres fitted to a sample of them."""
-    return KMeans(count, n_init=5, random_state=0).fit(points[sample]).predict(points)
+def denoise(points: np.ndarray, rewards: np.ndarray) -> tuple[np.ndarray, float]:
+    """Swap each reward for the median of its neighbours', if noise can explain the difference. Also returns σ."""
+    typical = np.median(rewards[KDTree(points).query(points, 15)[1]], 1)
+    noise = robust_std(rewards - typical)
+    return np.where(np.abs(rewards - typical) < 5 * noise, typical, rewards), noise  # E would memorise an outlier
 
 
-def choose_clusters(points: np.ndarray, rewards: np.ndarray, sample: np.ndarray, args: Args) -> np.ndarray:
-    """The best silhouette among the clusterings whose clusters all differ in reward, or else a single cluster."""
-    distinct = []
-    for count in range(2, min(MAX_PARTIAL_MODELS, len(np.unique(points[sample], axis=0))) + 1):
-        clusters = k_means(count, points, sample)
-        medians = np.array([np.median(rewards[clusters == k]) for k in range(count)])
-        if np.diff(np.sort(medians)).min() >= args.reward_proximity:
-            distinct.append(medians.argsort().argsort()[clusters])  # numbered in order of reward
-    single = np.zeros(len(points), int)
-    return max(distinct, key=lambda clusters: silhouette_score(points[sample], clusters[sample]), default=single)
+def usual_reward(cluster: int, centres: np.ndarray, points: np.ndarray, rewards: np.ndarray) -> float:
+    """Read from the half of the cluster's points that is nearest its centre."""
+    distances = cdist(points, centres)
+    own = distances.argmin(1) == cluster
+    return float(np.median(rewards[own & (distances[:, cluster] <= np.median(distances[own, cluster]))]))
+
+
+def choose_clusters(
+    points: np.ndarray, rewards: np.ndarray, sample: np.ndarray, proximity: float
+) -> tuple[np.ndarray, ...]:
+    """Centres and rewards, lowest first, of the sample's best k-means clustering in which no two rewards are alike."""
+    found = {}
+    for count in range(1, min(MAX_PARTIAL_MODELS, len(np.unique(points[sample], axis=0))) + 1):
+        fitted = KMeans(count, n_init=5, random_state=0).fit(points[sample])
+        usual = np.array([usual_reward(k, fitted.cluster_centers_, points, rewards) for k in range(count)])
+        if (np.diff(np.sort(usual)) >= proximity).all():
+            quality = silhouette_score(points[sample], fitted.labels_) if count > 1 else -1
+            found[quality] = fitted.cluster_centers_[usual.argsort()], np.sort(usual)
+    return found[max(found)]
 
 
 class Detector:
-    """A sequential test (CUSUM): a cluster's evidence rises by 1 with an anomaly, and falls with a usual reward."""
+    """A sequential test (CUSUM) of each cluster's reward, which adds up the votes of episodes."""
 
     def __init__(self, args: Args) -> None:
-        self.threshold, self.evidence = args.alarm_threshold, [0] * MAX_PARTIAL_MODELS
+        self.args = args
+        self.running = np.zeros((args.num_envs, MAX_PARTIAL_MODELS), int)  # the votes of the episodes under way
+        self.ended, self.evidence = np.zeros((2, MAX_PARTIAL_MODELS), int)  # of the others, at least 0; and of all
+        self.onsets = np.zeros(MAX_PARTIAL_MODELS, int)  # the index in the replay at which the evidence began
 
-    def changed_cluster(self, clusters: np.ndarray, anomalous: np.ndarray) -> int | None:
-        """The one whose evidence these transitions bring to the threshold, if any. The test then starts afresh."""
-        for cluster, rises in zip(clusters.tolist(), anomalous.tolist(), strict=True):
-            self.evidence[cluster] = max(self.evidence[cluster] + (1 if rises else -1), 0)
-            if self.evidence[cluster] >= self.threshold:
-                self.evidence = [0] * MAX_PARTIAL_MODELS
-                return cluster
-        return None
+    def suspects_change(self, votes: np.ndarray, episode_start: np.ndarray, index: int) -> bool:
+        """Whether a step's votes bring some cluster's evidence to the threshold. `index` is where that step is."""
+        self.onsets[self.evidence <= 0] = index
+        self.ended = np.maximum(self.ended + self.running[episode_start].sum(0), 0)
+        self.running[~episode_start, : votes.shape[1]] += votes
+        self.running = self.running.clip(-EPISODE_VOTES, EPISODE_VOTES) * ~episode_start[:, None]
+        self.evidence = self.ended + self.running.sum(0)
+        return bool(self.evidence.max() >= self.args.alarm_threshold)
 
 
 # ---------- Replay
@@ -345,15 +333,18 @@ class Replay:
         return np.arange(self.classified, self.size)
 
     def assign(self, labels: np.ndarray) -> None:
-        """Put each transition that has not been classified on the list of its label, if it has one."""
+        """Put each transition that has not been classified on the list of its label."""
         indices, self.classified = self.unclassified(), self.size
         self.labels[indices] = labels
         for label, members in enumerate(self.lists):
             members.extend(indices[labels == label].tolist())
 
-    def clear(self, label: int) -> None:
+    def clear(self, label: int, since: int) -> None:
+        """Empty a list. The transitions from `since` on, which raised the alarm, are to be classified again."""
         self.labels[np.array(self.lists[label])] = UNASSIGNED
-        self.lists[label] = array("q")
+        self.lists[label], self.classified = array("q"), since
+        for members in self.lists:
+            del members[bisect_left(members, since) :]
 
     def sample(self, count: int, balance: float, rng: Generator) -> np.ndarray:
         """Indices from the lists: `balance` of them equally from each, and the rest uniformly from them all."""
@@ -498,6 +489,19 @@ class Model(nn.Module):
         return self.transition(states, actions), rewards.gather(-1, owners)[..., 0], terminated[..., 0], owners[..., 0]
 
 
+class Embedding(nn.Module):
+    """E. It sees a transition's next state, and whether the episode ended there."""
+
+    def __init__(self, args: Args, size: int) -> None:
+        super().__init__()
+        self.before, features = encoder(args, size, [args.width] * (args.embedding_layers - 1))
+        self.after = mlp(features + 1, [args.width], args.activation, args.embedding_size)
+
+    def forward(self, batch: Batch) -> Tensor:
+        terminated = 10 * batch.terminated[:, None]  # large, to count beside many features
+        return self.after(torch.cat([self.before(batch.next_states), terminated], 1))
+
+
 class Learner:
     """A network, its optimiser, and the moving average of its weights, which is what planning and acting use."""
 
@@ -600,7 +604,8 @@ class Agent:
         self.codec, self.one_hot = Codec(args, context), torch.eye(context.action_size, device=self.device)
         size, actions = self.codec.size, context.action_size
         self.replay = Replay(np.int32 if self.codec.pixels else (np.float32, (size,)), context)
-        self.partition, self.detector = Partition(args, size, self.device), Detector(args)
+        self.reward_unit = 1.0  # what rewards are divided by
+        self.partition, self.detector = Partition(args, Embedding(args, size).to(self.device)), Detector(args)
         self.changed: int | None = None  # k_req_upd. Algorithm 1's `phase` is 1 while this is None, and then 2
         self.model = Learner(Model(args, size, actions), args.model_lr, args, self.device)
         self.q = Learner(encoder(args, size, [args.width] * args.q_layers, actions)[0], args.q_lr, args, self.device)
@@ -624,37 +629,49 @@ class Agent:
         encode = self.codec.encode
         return self.replay.add(encode(observations), actions, encode(next_observations), rewards, terminated)
 
+    def calibrate(self) -> None:
+        """Take the scales of states and of rewards from the random steps."""
+        self.codec.calibrate(rows := self.replay.rows[: self.replay.size])
+        largest = float(np.abs(rows["reward"]).max()) or 4
+        self.reward_unit = 2.0 ** math.floor(math.log2(largest / 3.5))  # so that it becomes 3.5 to 7, like LoCA's
+
     def batch(self, indices: np.ndarray) -> Batch:
         rows, decode = self.replay.rows[indices], self.codec.decode
         actions, rewards, terminated = (upload(rows[name], self.device) for name in ("action", "reward", "terminated"))
-        actions = self.one_hot[actions.long(), None]
+        actions, rewards = self.one_hot[actions.long(), None], rewards / self.reward_unit
         labels = upload(self.replay.labels[indices], self.device).long()
         return Batch(decode(rows["state"]), actions, rewards, decode(rows["next_state"]), terminated.float(), labels)
 
-    def nearest_clusters(self, indices: np.ndarray) -> np.ndarray:
-        parts = np.array_split(indices, 1 + len(indices) // 2048)
-        return np.concatenate([self.partition.classify(self.batch(part))[0] for part in parts])
+    def rewards(self, indices: np.ndarray) -> np.ndarray:
+        return self.replay.rows[indices]["reward"] / self.reward_unit
 
-    def has_revisited_change(self) -> bool:
-        return (self.nearest_clusters(self.replay.unclassified()) == self.changed).sum() >= self.args.alarm_threshold
+    def embed(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """E(S) and R."""
+        return self.partition.embed(self.batch, indices), self.rewards(indices)
 
     def discover(self) -> None:
-        """Run Algorithm 2 on the random steps (D), with some from the lists after an alarm. Then assign D."""
+        """Run Algorithm 2 on the random steps (D), and put them on the lists."""
         new = self.replay.unclassified()
         terminated = self.replay.rows[new]["terminated"]  # these are rare, so they get a pool of their own
-        data = [self.rng.permutation(new[terminated == terminal])[:DISCOVERY_POOL] for terminal in (False, True)]
-        if self.changed is not None:
-            data.append(np.unique(self.replay.sample(DISCOVERY_POOL, 1.0, self.rng)))
-            before = self.nearest_clusters(new)
-        self.partition.discover(self.batch(np.concatenate(data)), self.changed is not None, self.rng)
-        labels = self.nearest_clusters(new)
-        if self.changed is not None and self.changed not in labels:  # E has merged it with another, but it needs data
-            labels[before == self.changed] = self.changed
-        self.replay.assign(labels)
+        data = np.concatenate(
+            [self.rng.permutation(new[terminated == each])[:DISCOVERY_POOL] for each in (False, True)]
+        )
+        self.partition.discover(self.batch, data, self.rewards(data), self.rng)
+        self.replay.assign(self.partition.classify(*self.embed(new))[0])
 
-    def freeze_all_but(self, head: int) -> None:
-        self.model.network.load_state_dict(self.model.average.module.state_dict())  # freeze what planning uses
-        self.changed = head
+    def confirm_change(self) -> bool:
+        """Raise the alarm unless the random steps often find the usual reward, as when a policy sat on a boundary."""
+        partition, replay, detector = self.partition, self.replay, self.detector
+        suspect, self.detector = int(detector.evidence.argmax()), Detector(self.args)  # Alg. 1, line 17
+        labels, votes = partition.classify(*self.embed(replay.unclassified()))
+        if confirmed := (votes[:, suspect] > 0).sum() >= 3 * (votes[:, suspect] < 0).sum():
+            self.changed = suspect  # line 16
+            replay.clear(suspect, int(detector.onsets[suspect]))  # line 18
+            new = self.embed(replay.unclassified())  # lines 20 and 21. E and the centres stay, so no regions can merge
+            partition.rewards[suspect] = usual_reward(suspect, partition.centres, *new)
+            labels, _ = partition.classify(*new)
+        replay.assign(labels)
+        return confirmed
 
     @torch.no_grad()
     def with_hard_examples(self, indices: np.ndarray, errors: Callable[[Batch], Tensor]) -> np.ndarray:
@@ -704,37 +721,46 @@ class Agent:
         """For the run's maps, with the partial model that each comes from."""
         states = self.codec(observations)
         _, rewards, _, owners = self.model.average(states, self.one_hot[actions, None])
-        return rewards[:, 0], owners[:, 0]
+        return rewards[:, 0] * self.reward_unit, owners[:, 0]
 
 
 def train(args: Args, experiment: Experiment) -> None:
     """Algorithm 1. Between two turns of one of its loops, the experiment evaluates, saves or stops."""
     agent = experiment.begin(Agent)  # lines 3 to 10
-    while experiment.going:  # once at the start (lines 1 and 2), and again after each alarm (lines 19 to 21)
-        first = agent.changed is None
-        for _ in experiment.steps("exploration", args.random_steps if first else args.alarm_random_steps):
-            agent.store(experiment.step(agent.random_actions()))  # lines 1 and 19
-        if experiment.once("discovery"):  # on each pass
-            if first:
-                agent.codec.calibrate(agent.replay.rows[: agent.replay.size])
-            elif not agent.has_revisited_change():
-                continue  # line 19 again
-            agent.discover()  # lines 2, 20 and 21
-            experiment.log_partial_models(agent.partition.rewards[: agent.partition.count].tolist())
-        for _ in experiment.repeat("pretraining", args.pretrain_rounds if first else args.refit_rounds):
-            experiment.log(agent.learn_model())
+    for _ in experiment.steps("exploration", args.random_steps):  # line 1
+        agent.store(experiment.step(agent.random_actions()))
+    if experiment.once("discovery"):  # line 2
+        agent.calibrate()
+        agent.discover()
+        experiment.log_partial_models(agent.partition.rewards * agent.reward_unit)
+    for _ in experiment.repeat("pretraining", args.pretrain_rounds):
+        experiment.log(agent.learn_model())
 
+    while experiment.going:
         for _ in experiment.steps("learning"):  # lines 11 to 13 and 37; the environments reset themselves
-            new = agent.store(experiment.step(agent.epsilon_greedy(experiment.observations)))  # lines 14 and 23
-            clusters, anomalous = agent.partition.classify(agent.batch(new))  # the nearest centre stands for line 22
-            if (changed := agent.detector.changed_cluster(clusters, anomalous)) is not None:  # line 15
-                agent.freeze_all_but(changed)  # lines 16 and 17
-                agent.replay.clear(changed)  # line 18
-                experiment.log_alarm(changed)
-                break  # to line 19, above
-            agent.replay.assign(np.where(anomalous, UNASSIGNED, clusters))  # line 24
+            agent.store(new := experiment.step(agent.epsilon_greedy(experiment.observations)))  # lines 14 and 23
+            labels, votes = agent.partition.classify(*agent.embed(agent.replay.unclassified()))  # line 22
+            suspected = agent.detector.suspects_change(votes, new.episode_start, agent.replay.classified)
+            experiment.log_evidence(agent.detector.evidence, agent.replay.lists)
+            agent.replay.assign(labels)  # line 24
+            if suspected:  # line 15
+                break
             for _ in experiment.every(args.train_every):
                 experiment.log(agent.learn_model() | agent.plan())  # lines 25 to 36
+
+        for _ in experiment.steps("re-exploration", args.alarm_random_steps):  # line 19
+            agent.store(experiment.step(agent.random_actions()))
+        if experiment.once("rediscovery"):
+            if not agent.confirm_change():  # lines 16 to 18, 20 and 21
+                experiment.log_alarm(None)
+                continue
+            experiment.log_alarm(agent.changed)
+            experiment.log_partial_models(agent.partition.rewards * agent.reward_unit)
+            agent.model.network.load_state_dict(agent.model.average.module.state_dict())  # freeze what planning uses
+        for _ in experiment.repeat("refit", args.refit_rounds):
+            experiment.log(agent.learn_model())
+        for _ in experiment.repeat("burst", args.burst_rounds):  # Q needs no new steps to unlearn the old goal
+            experiment.log(agent.plan())
 
 
 if __name__ == "__main__":

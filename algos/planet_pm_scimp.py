@@ -10,7 +10,8 @@ cluster's reward changes, its list is cleared and its head alone is retrained. `
     python algos/planet_pm_scimp.py --env reacher-loca
 
 Departures from the paper (docs/planet.md lists them all, with what `quick` adds):
-- An alarm needs accumulated evidence of a reward that no cluster gives, and can come more than once.
+- C is written in closed form. An alarm needs anomalies in several episodes, and the random steps must confirm it.
+- Each alarm has only that cluster's reward discovered again. With `quick`, learning follows at once.
 - A learned gate weighs the heads, because an imagined state has no reward to be classified by.
 - Where Algorithm 1 loops over the n lists, one batch draws equally from each. E sees the frame that a step reaches.
 - There is no Q to update (lines 29 and 34 to 36). With `quick`, one search per episode is refined as it goes.
@@ -21,6 +22,7 @@ from __future__ import annotations
 import itertools
 import math
 from array import array
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -31,8 +33,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.random import Generator
-from scipy.optimize import linear_sum_assignment
 from scipy.spatial import KDTree
+from scipy.spatial.distance import cdist, pdist
 from sklearn.cluster import KMeans
 from sklearn.metrics import silhouette_score
 from torch import Tensor, nn
@@ -55,11 +57,10 @@ class Args(ReacherArgs):
 
     # Partial models
     reward_proximity: Positive = 0.6  # rewards closer than this are alike (p)
-    alarm_threshold: Positive = 20.0  # evidence, in nats, that raises an alarm
-    alarm_random_steps: Count = 12_800  # steps of the random policy after an alarm (m)
+    alarm_threshold: Positive = 12  # how far a cluster's anomalous transitions must get ahead of its usual ones
+    alarm_random_steps: Natural = 512  # steps of the random policy that then confirm an alarm (m)
     refit_updates: Natural = 150  # updates of the cleared head straight after those steps
-    classifier_updates: Size = 1000  # updates of the classifier (C) in each discovery
-    embedding_rounds: Count = 1  # times that the first discovery denoises the rewards and trains the embedding (E)
+    embedding_rounds: Count = 1  # times that discovery denoises the rewards and trains the embedding (E)
     embedding_cnn_depth: Few = 0  # channels of the embedding's first convolution; 0 for none
     embedding_width: Size = 64  # units in the first of its two dense layers
     embedding_size: Size = 8  # size of an embedding
@@ -111,8 +112,8 @@ class Args(ReacherArgs):
         super().check()
         if not 2 <= self.sequence_length <= min(1000, self.random_steps // self.num_envs) // self.action_repeat:
             raise UserError("--sequence-length must be 2 or more, and fit in an episode and in --random-steps")
-        if min(self.random_steps, self.alarm_random_steps) < 100 * self.action_repeat:
-            raise UserError("--random-steps and --alarm-random-steps must each cover at least 100 actions")
+        if self.random_steps < 100 * self.action_repeat:
+            raise UserError("--random-steps must cover at least 100 actions")
         if self.elites > self.candidates:
             raise UserError("--elites must be at most --candidates")
 
@@ -143,12 +144,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         alarm_random_steps=25_000, refit_updates=0, layers=3, width=300,
     ),
     "smoke": dict(
-        phase1_steps=32_000, phase2_steps=8_000, eval_every=4_000, eval_episodes=2, final_episodes=4,
+        phase1_steps=32_000, phase2_steps=8_000, eval_every=4_000, first_eval=4_000, eval_episodes=2, final_episodes=4,
         action_repeat=10, frame_size=16, random_steps=28_000, hold_probability=0.6, pretrain_updates=10,
         train_every=320, coder_width=32, recurrent_size=16, latents=4, head_width=8, batch_size=6, sequence_length=4,
         horizon=3, iterations=2, candidates=8, elites=2, refine_candidates=8,
         embedding_updates=300, embedding_batch_size=96, embedding_lr=3e-3,
-        alarm_random_steps=3_200, classifier_updates=300, refit_updates=2, width=16,
+        alarm_random_steps=3_200, refit_updates=2, width=16,
     ),
     "smoke random-reacher-loca": dict(channels=3),
 }  # fmt: skip
@@ -161,111 +162,67 @@ REFINE_DEVIATION = 0.15  # of the actions in a refinement's first round; a searc
 # ---------- Partial models
 
 MAX_PARTIAL_MODELS = 6  # the largest n to consider
-UNASSIGNED = -1  # the label of a transition whose frame is learned from, but whose reward is not
-MIN_DEVIATION = 0.1  # of a cluster's reward, so that noise-free rewards have a likelihood too
-USUAL_DEVIATIONS = 3.5  # a reward further than this from its cluster's is anomalous
-EMBEDDING_NATS = 10.0  # the log-odds for a cluster at its centre, before the reward is seen
+UNASSIGNED = -1  # the label of a transition that is on no list
+MIN_DEVIATION = 0.1  # of the rewards' noise, so that exact rewards have a usual range too
+USUAL_DEVIATIONS = 3.0  # a reward further than this from its cluster's is anomalous
+EMBEDDING_NATS = 20.0  # the log-odds for a cluster at its centre, before the reward is seen
+CORE = 0.05  # a transition this near a centre is taken to be in that cluster's region
+EPISODE_VOTES = 3  # the most that an episode counts, either way: it may show one misplaced state again and again
 
 
 class Partition:
-    """Algorithm 2 (ICOC) and what it returns: which states belong together, and each cluster's usual reward."""
+    """Algorithm 2 (ICOC) and what it returns. `inputs` fetches what E sees of some transitions, by their indices."""
 
-    def __init__(self, args: Args, device: torch.device) -> None:
-        self.args, size = args, args.embedding_size
-        self.embedding = encoder(args, args.embedding_cnn_depth, [args.embedding_width, 64], size)[0].to(device)  # E
-        self.classifier = mlp(size + 1, [64, 64], True, 1 + MAX_PARTIAL_MODELS).to(device)  # C; 0 is "anomalous"
-        self.centres = torch.zeros(1, size, device=device)  # CC's embeddings, [n, embedding]
-        self.rewards, self.deviations = torch.ones(2, 1, device=device)  # and its rewards, with their spread, [n]
-
-    def distances(self, embedded: Tensor) -> Tensor:
-        """Squared, to each centre, in units of what the contrastive loss asks of unlike states: [state, cluster]."""
-        return squared_distances(embedded, self.centres) * self.args.negatives / self.args.beta
-
-    def logits(self, embedded: Tensor, rewards: Tensor) -> Tensor:
-        return self.classifier(torch.cat([embedded, rewards[:, None]], -1))[:, : 1 + len(self.centres)]
+    def __init__(self, args: Args, embedding: nn.Module) -> None:
+        self.args, self.embedding = args, embedding  # E
+        self.centres, self.rewards = np.zeros((1, args.embedding_size)), np.zeros(1)  # CC, [n, embedding] and [n]
+        self.deviation = MIN_DEVIATION  # of a reward from its cluster's
 
     @torch.no_grad()
-    def classify(self, embedded: Tensor, rewards: Tensor) -> np.ndarray:
-        """C(E(S), R): a cluster, or UNASSIGNED for an anomaly. With n = 1 there are none."""
-        return (self.logits(embedded, rewards).argmax(-1).cpu().numpy() - 1) * (len(self.centres) > 1)
-
-    @torch.no_grad()
-    def embed(self, frames: Callable[[np.ndarray], Tensor], indices: np.ndarray) -> Tensor:
+    def embed(self, inputs: Callable, indices: np.ndarray) -> np.ndarray:
         parts = np.split(indices, range(256, len(indices), 256))
-        return require_finite(torch.cat([self.embedding(frames(part)) for part in parts]))
+        return require_finite(np.concatenate([self.embedding(inputs(part)).cpu().numpy() for part in parts]))
 
-    def discover(
-        self, frames: Callable, rewards: np.ndarray, labels: np.ndarray, keep_ids: bool, rng: Generator
-    ) -> None:
-        """Algorithm 2, on transitions whose frames are fetched by position. After an alarm, some have labels.
-
-        With `keep_ids`, n stays and each cluster keeps its number (Alg. 1, line 21).
-        """
-        args, everything, new = self.args, np.arange(len(rewards)), labels == UNASSIGNED
-        # Clusters are judged on transitions that E has not seen, since it could memorise the noise in their rewards.
-        held_out, training = np.split(rng.permutation(len(rewards)), [math.ceil(len(rewards) / 4)])
-        old_embedded, denoised = self.embed(frames, everything), self.rewards.cpu().numpy()[labels]  # but for the new
+    def discover(self, inputs: Callable, indices: np.ndarray, rewards: np.ndarray, rng: Generator) -> None:
+        args, points = self.args, self.embed(inputs, indices)  # even untrained, E keeps like states close
 
         def loss(batch: np.ndarray) -> Tensor:
-            return contrastive_loss(self.embedding(frames(batch)), old_embedded.new_tensor(denoised[batch]), args)
+            embedded = self.embedding(inputs(indices[batch]))
+            return contrastive_loss(embedded, embedded.new_tensor(denoised[batch]), proximity, args)
 
-        for repeat in range(1 if keep_ids else args.embedding_rounds):
-            # Even untrained, E keeps like frames close, but it does so better once it has been trained.
-            points = (self.embed(frames, everything) if repeat else old_embedded).cpu().numpy()
-            denoised[new] = denoise(points[new], rewards[new], np.isin(np.flatnonzero(new), training))
-            bins = np.round(denoised / args.reward_proximity)  # rare rewards must weigh as much as common ones
-            batches = training[draw_evenly(bins[training], (args.embedding_updates, args.embedding_batch_size), rng)]
+        for _ in range(args.embedding_rounds):
+            denoised, noise = denoise(points, rewards)
+            proximity = max(args.reward_proximity, 2.5 * noise)  # or E would learn what is left of the noise
+            bins = np.round(denoised / proximity)  # rare rewards must weigh as much as common ones
+            batches = draw_evenly(bins, (args.embedding_updates, args.embedding_batch_size), rng)
             fit(self.embedding, args.embedding_lr, batches, loss)  # Alg. 2, line 2
-            if np.array_equal(denoised[new], rewards[new]):  # there is no noise to remove
+            points = self.embed(inputs, indices)  # line 3: D_u is these and the rewards
+            if not noise:
                 break
-        embedded, rewards = self.embed(frames, held_out), rewards[held_out]  # Alg. 2, line 3: D_u
+        sample = draw_evenly(bins, (2000,), rng)
+        self.centres, self.rewards = choose_clusters(points, rewards, sample, proximity)  # lines 4 and 5
+        labels = cdist(points, self.centres).argmin(1)  # line 6
+        self.deviation = max(robust_std(rewards - self.rewards[labels]), MIN_DEVIATION)  # line 9: all that C needs
 
-        points, sample = embedded.cpu().numpy(), draw_evenly(bins[held_out], (2000,), rng)
-        if not keep_ids:
-            found = choose_clustering(points, rewards, sample, args)  # Alg. 2, line 4
-            order = found.rewards.argsort()
-        else:  # E has moved, so an old id goes to the new cluster that holds most of its frames
-            found, overlap = k_means(len(self.centres), points, rewards, sample), np.zeros([len(self.centres)] * 2)
-            old_clusters = self.distances(old_embedded[held_out[sample]]).argmin(1).cpu().numpy()
-            np.add.at(overlap, (old_clusters, found.members), 1)
-            _, order = linear_sum_assignment(overlap, maximize=True)
-        self.centres, self.rewards, self.deviations = (
-            embedded.new_tensor(x[order]) for x in found[:3]
-        )  # Alg. 2, line 5
-        self.train_classifier(embedded, embedded.new_tensor(rewards), rng)
+    def classify(self, points: np.ndarray, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """C(E(S), R), in closed form: every reward outside a cluster's usual range stands for D_a (lines 7 and 8).
 
-    def train_classifier(self, embedded: Tensor, rewards: Tensor, rng: Generator) -> None:
-        """Half of each batch is real (D_l), and half has artificial rewards (D_a)."""
-        distances, (low, high) = self.distances(embedded), self.reward_range()
-        # Alg. 2, line 6. On a region's boundary the embedding is in doubt, and the reward settles the cluster.
-        labels = (EMBEDDING_NATS * distances + ((rewards[:, None] - self.rewards) / self.deviations) ** 2 / 2).argmin(1)
-        nearest = distances.argmin(1)
-
-        def loss(batch: np.ndarray) -> Tensor:
-            real, fake = np.split(batch, 2)
-            clusters, artificial = nearest[fake], rewards.new_empty(len(fake)).uniform_(low, high)  # Alg. 2, line 7
-            usual = (artificial - self.rewards[clusters]).abs() <= USUAL_DEVIATIONS * self.deviations[clusters]
-            logits = self.logits(embedded[batch], torch.cat([rewards[real], artificial]))  # Alg. 2, line 8
-            return F.cross_entropy(logits, 1 + torch.cat([labels[real], clusters.where(usual, UNASSIGNED)]))
-
-        batches = draw_evenly(nearest.cpu().numpy(), (self.args.classifier_updates, 256), rng)
-        fit(self.classifier, 1e-2, batches, loss)  # Alg. 2, line 9
-
-    def reward_range(self) -> tuple[float, float]:
-        """The known rewards, with room on both sides for new ones."""
-        low, high = self.rewards.min().item(), self.rewards.max().item()
-        margin = (high - low) / 2 + USUAL_DEVIATIONS * self.deviations.max().item()
-        return low - margin, high + margin
+        Returns each transition's cluster, and its votes, [transition, cluster]: in a cluster's core 1 if the reward is
+        anomalous and -1 if not, and elsewhere 0. With n = 1 there are no votes.
+        """
+        gap = pdist(self.centres, "sqeuclidean").min(initial=math.inf)  # the unit of squared distances
+        distances = cdist(points, self.centres, "sqeuclidean") / gap
+        errors = np.abs(rewards[:, None] - self.rewards) / self.deviation
+        # On a region's boundary E is in doubt, and a known reward settles the cluster. An unknown one says nothing.
+        labels = (EMBEDDING_NATS * distances + np.minimum(errors**2 / 2, 2 * EMBEDDING_NATS)).argmin(1)
+        return labels, np.where(errors > USUAL_DEVIATIONS, 1, -1) * (distances < CORE) * (len(self.centres) > 1)
 
 
-def squared_distances(points: Tensor, others: Tensor) -> Tensor:
-    return points.square().sum(-1, keepdim=True) + others.square().sum(1) - 2 * points @ others.T
-
-
-def contrastive_loss(embedded: Tensor, rewards: Tensor, args: Args) -> Tensor:
+def contrastive_loss(embedded: Tensor, rewards: Tensor, proximity: float, args: Args) -> Tensor:
     """Section 5.1's loss, in expectation over a batch's choices of the like state S' and of the unlike states."""
-    distances = squared_distances(embedded, embedded)  # [state, other]
-    unlike = (rewards[:, None] - rewards).abs() >= args.reward_proximity
+    norms = embedded.square().sum(1)
+    distances = norms[:, None] + norms - 2 * embedded @ embedded.T  # squared, [state, other]
+    unlike = (rewards[:, None] - rewards).abs() >= proximity
     near = (distances * ~unlike).sum(1) / ((~unlike).sum(1) - 1).clamp(min=1)  # less the state itself
     weights = unlike / unlike.sum(1, keepdim=True).clamp(min=1)
     far = (weights * distances).sum(1)
@@ -292,74 +249,55 @@ def draw_evenly(groups: np.ndarray, shape: tuple[int, ...], rng: Generator) -> n
 
 
 def robust_std(errors: np.ndarray) -> float:
-    """A standard deviation that ignores outliers, such as frames on a region's boundary."""
+    """A standard deviation that ignores outliers, such as states on a region's boundary."""
     return 1.4826 * float(np.median(np.abs(errors)))
 
 
-def denoise(points: np.ndarray, rewards: np.ndarray, trusted: np.ndarray) -> np.ndarray:
-    """Swap each reward for the median of its trusted neighbours', if noise can explain the difference."""
-    _, neighbours = KDTree(points[trusted]).query(points, range(1, min(15, trusted.sum()) + 1))
-    typical = np.median(rewards[trusted][neighbours], 1)
-    return np.where(np.abs(rewards - typical) < USUAL_DEVIATIONS * robust_std(rewards - typical), typical, rewards)
+def denoise(points: np.ndarray, rewards: np.ndarray) -> tuple[np.ndarray, float]:
+    """Swap each reward for the median of its neighbours', if noise can explain the difference. Also returns σ."""
+    typical = np.median(rewards[KDTree(points).query(points, 15)[1]], 1)
+    noise = robust_std(rewards - typical)
+    return np.where(np.abs(rewards - typical) < 5 * noise, typical, rewards), noise  # E would memorise an outlier
 
 
-class Clustering(NamedTuple):
-    centres: np.ndarray  # [cluster, embedding]
-    rewards: np.ndarray  # each cluster's usual one
-    deviations: np.ndarray  # and its standard deviation
-    members: np.ndarray  # the cluster of each point in the sample
+def usual_reward(cluster: int, centres: np.ndarray, points: np.ndarray, rewards: np.ndarray) -> float:
+    """Read from the half of the cluster's points that is nearest its centre."""
+    distances = cdist(points, centres)
+    own = distances.argmin(1) == cluster
+    return float(np.median(rewards[own & (distances[:, cluster] <= np.median(distances[own, cluster]))]))
 
 
-def k_means(count: int, points: np.ndarray, rewards: np.ndarray, sample: np.ndarray) -> Clustering:
-    """Cluster a sample of the points. A cluster's reward is read from the half of all its points nearest the centre."""
-    fitted = KMeans(count, n_init=5, random_state=0).fit(points[sample])
-    cluster, distance = fitted.predict(points), fitted.transform(points).min(1)
-    cores = [rewards[(cluster == k) & (distance <= np.median(distance[cluster == k]))] for k in range(count)]
-    deviations = np.array([max(robust_std(core - np.median(core)), MIN_DEVIATION) for core in cores])
-    return Clustering(fitted.cluster_centers_, np.array(list(map(np.median, cores))), deviations, cluster[sample])
-
-
-def choose_clustering(points: np.ndarray, rewards: np.ndarray, sample: np.ndarray, args: Args) -> Clustering:
-    """The best silhouette among the clusterings whose clusters all differ in reward, or else a single cluster."""
-    most = min(MAX_PARTIAL_MODELS, len(np.unique(points[sample], axis=0)))
-    single, *found = (k_means(count, points, rewards, sample) for count in range(1, most + 1))
-    distinct = [each for each in found if np.diff(np.sort(each.rewards)).min() >= args.reward_proximity]
-    return max(distinct, key=lambda each: silhouette_score(points[sample], each.members), default=single)
+def choose_clusters(
+    points: np.ndarray, rewards: np.ndarray, sample: np.ndarray, proximity: float
+) -> tuple[np.ndarray, ...]:
+    """Centres and rewards, lowest first, of the sample's best k-means clustering in which no two rewards are alike."""
+    found = {}
+    for count in range(1, min(MAX_PARTIAL_MODELS, len(np.unique(points[sample], axis=0))) + 1):
+        fitted = KMeans(count, n_init=5, random_state=0).fit(points[sample])
+        usual = np.array([usual_reward(k, fitted.cluster_centers_, points, rewards) for k in range(count)])
+        if (np.diff(np.sort(usual)) >= proximity).all():
+            quality = silhouette_score(points[sample], fitted.labels_) if count > 1 else -1
+            found[quality] = fitted.cluster_centers_[usual.argsort()], np.sort(usual)
+    return found[max(found)]
 
 
 class Detector:
-    """A sequential test (CUSUM) of "cluster k's reward is now r", for every cluster and a grid of candidates r.
+    """A sequential test (CUSUM) of each cluster's reward, which adds up the votes of episodes."""
 
-    It competes with "the reward is one that some cluster is known to give". A frame on a region's boundary can fall in
-    the wrong cluster for as long as the arm stays there, but its reward is a known one, so it is never evidence.
-    """
+    def __init__(self, args: Args) -> None:
+        self.args = args
+        self.running = np.zeros((args.num_envs, MAX_PARTIAL_MODELS), int)  # the votes of the episodes under way
+        self.ended, self.evidence = np.zeros((2, MAX_PARTIAL_MODELS), int)  # of the others, at least 0; and of all
+        self.onsets = np.zeros(MAX_PARTIAL_MODELS, int)  # the index in the replay at which the evidence began
 
-    CANDIDATES = 128
-    MOST_PER_STEP = 2.0  # nats; a few outliers cannot raise an alarm
-    CORE = 0.05  # only frames this close to a centre are weighed
-    DRIFT = 0.1  # nats; evidence fades unless it is renewed
-
-    def __init__(self, args: Args, device: torch.device) -> None:
-        self.threshold = args.alarm_threshold
-        self.evidence = torch.zeros(MAX_PARTIAL_MODELS, self.CANDIDATES, device=device)
-
-    def changed_cluster(
-        self, partition: Partition, embedded: Tensor, rewards: Tensor, labels: np.ndarray
-    ) -> int | None:
-        """The one whose evidence these transitions bring to the threshold, if any. The test then starts afresh."""
-        distances, clusters = partition.distances(embedded).min(1)  # Alg. 1, line 17: the nearest centre
-        candidates = torch.linspace(*partition.reward_range(), self.CANDIDATES, device=rewards.device)
-        to_known = (rewards[:, None] - partition.rewards).square().amin(1, keepdim=True)
-        to_new = (rewards[:, None] - candidates).square()  # [env, candidate]
-        log_ratio = (to_known - to_new) / (2 * partition.deviations[clusters, None].square())
-        most = self.MOST_PER_STEP * rewards.new_tensor(labels == UNASSIGNED)[:, None]  # only anomalies add evidence
-        nats = log_ratio.clamp(min=-self.MOST_PER_STEP).minimum(most) - self.DRIFT
-        self.evidence.index_add_(0, clusters, nats * (distances < self.CORE)[:, None]).clamp_(min=0)
-        strongest, changed = self.evidence.amax(1).max(0)
-        if strongest < self.threshold:
-            return None
-        self.evidence.zero_()
-        return int(changed)
+    def suspects_change(self, votes: np.ndarray, episode_start: np.ndarray, index: int) -> bool:
+        """Whether a step's votes bring some cluster's evidence to the threshold. `index` is where that step is."""
+        self.onsets[self.evidence <= 0] = index
+        self.ended = np.maximum(self.ended + self.running[episode_start].sum(0), 0)
+        self.running[~episode_start, : votes.shape[1]] += votes
+        self.running = self.running.clip(-EPISODE_VOTES, EPISODE_VOTES) * ~episode_start[:, None]
+        self.evidence = self.ended + self.running.sum(0)
+        return bool(self.evidence.max() >= self.args.alarm_threshold)
 
 
 # ---------- Replay
@@ -405,15 +343,18 @@ class Replay:
         return self.classified + np.flatnonzero(self.times[self.classified : self.size])  # first frames have no reward
 
     def assign(self, labels: np.ndarray) -> None:
-        """Put each transition that has not been classified on the list of its label, if it has one."""
+        """Put each transition that has not been classified on the list of its label."""
         indices, self.classified = self.unclassified(), self.size
         self.labels[indices] = labels
         for label, members in enumerate(self.lists):
             members.extend(indices[labels == label].tolist())
 
-    def clear(self, label: int) -> None:
+    def clear(self, label: int, since: int) -> None:
+        """Empty a list. The transitions from `since` on, which raised the alarm, are to be classified again."""
         self.labels[np.array(self.lists[label])] = UNASSIGNED
-        self.lists[label] = array("q")
+        self.lists[label], self.classified = array("q"), since
+        for members in self.lists:
+            del members[bisect_left(members, since) :]
 
     def sequences(self, indices: np.ndarray, following: Any) -> np.ndarray:
         """Indices, [time, batch], of sequences in which so many frames follow each of these, if its episode allows."""
@@ -630,7 +571,9 @@ class Agent:
         self.args, self.device, self.rng, self.action_size = args, context.device, context.rng, context.action_size
         self.replay = Replay(args, context)
         self.mean_frame = torch.full(context.observation_shape, 127.5, device=self.device)
-        self.partition, self.detector = Partition(args, self.device), Detector(args, self.device)
+        self.reward_unit = 1.0  # what rewards are divided by
+        embedding, _ = encoder(args, args.embedding_cnn_depth, [args.embedding_width, 64], args.embedding_size)
+        self.partition, self.detector = Partition(args, embedding.to(self.device)), Detector(args)
         self.changed: int | None = None  # k_req_upd. Algorithm 1's `phase` is 1 while this is None, and then 2
         self.model = WorldModel(args, self.action_size).to(self.device)
         self.optimiser = torch.optim.Adam(self.model.parameters(), args.model_lr, eps=args.adam_epsilon, fused=True)
@@ -650,7 +593,13 @@ class Agent:
     def frames(self, indices: np.ndarray) -> Tensor:
         return self.pixels(self.replay.frames[indices])
 
+    def rewards(self, indices: np.ndarray) -> np.ndarray:
+        return self.replay.rewards[indices] / self.reward_unit
+
     def calibrate(self) -> None:
+        """Take the scale of rewards, and perhaps the mean frame, from the random steps."""
+        largest = float(np.abs(self.replay.rewards[: self.replay.size]).max()) or 4
+        self.reward_unit = 2.0 ** math.floor(math.log2(largest / 3.5))  # so that it becomes 3.5 to 7, like LoCA's
         if self.args.subtract_mean_frame:
             self.mean_frame = self.upload(self.replay.frames[: self.replay.size].mean(0)).float()
 
@@ -684,22 +633,33 @@ class Agent:
         self.states, self.plans = self.decide(states, self.plans, times.min(), actions, self.frames(latest))
         return (self.plans[0] + self.args.action_noise * torch.randn_like(actions)).clamp(-1, 1).cpu().numpy()
 
-    def embed(self, indices: np.ndarray) -> tuple[Tensor, Tensor]:
+    def embed(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """E(S) and R."""
-        return self.partition.embed(self.frames, indices), self.upload(self.replay.rewards[indices])
+        return self.partition.embed(self.frames, indices), self.rewards(indices)
 
     def discover(self) -> None:
-        """Run Algorithm 2 on the random steps (D), with some from the lists after an alarm. Then assign D."""
-        replay, new = self.replay, self.replay.unclassified()
-        # Long lists are thinned, or their frames from just outside the changed region would swamp the few inside it.
-        data = np.concatenate([new, *(self.rng.permutation(members)[: 4 * len(new)] for members in replay.lists)])
-        rewards, labels, keep_ids = replay.rewards[data], replay.labels[data], self.changed is not None
-        self.partition.discover(lambda some: self.frames(data[some]), rewards, labels, keep_ids, self.rng)
-        replay.assign(self.partition.classify(*self.embed(new)))
+        """Run Algorithm 2 on the random steps (D), and put them on the lists."""
+        new = self.replay.unclassified()
+        self.partition.discover(self.frames, new, self.rewards(new), self.rng)
+        self.replay.assign(self.partition.classify(*self.embed(new))[0])
+
+    def confirm_change(self) -> bool:
+        """Raise the alarm unless the random steps often find the usual reward, as when a policy sat on a boundary."""
+        partition, replay, detector = self.partition, self.replay, self.detector
+        suspect, self.detector = int(detector.evidence.argmax()), Detector(self.args)  # Alg. 1, line 17
+        labels, votes = partition.classify(*self.embed(replay.unclassified()))
+        if confirmed := (votes[:, suspect] > 0).sum() >= 3 * (votes[:, suspect] < 0).sum():
+            self.changed = suspect  # line 16
+            replay.clear(suspect, int(detector.onsets[suspect]))  # line 18
+            new = self.embed(replay.unclassified())  # lines 20 and 21. E and the centres stay, so no regions can merge
+            partition.rewards[suspect] = usual_reward(suspect, partition.centres, *new)
+            labels, _ = partition.classify(*new)
+        replay.assign(labels)
+        return confirmed
 
     def learn_model(self) -> Losses:
         replay, indices = self.replay, self.replay.sample(self.rng)  # Alg. 1, lines 27 and 35; for 31, labels mask
-        columns = replay.actions[indices], replay.rewards[indices], replay.labels[indices]
+        columns = replay.actions[indices], self.rewards(indices), replay.labels[indices]
         batch = Batch(self.frames(indices), *map(self.upload, columns))
         frozen = self.changed is not None  # lines 25 and 30
         self.model.requires_grad_(not frozen)
@@ -729,36 +689,44 @@ class Agent:
         states, _ = self.model.observe(
             torch.stack([self.pixels(observations)] * 3), self.upload(np.stack([actions] * 3))
         )
-        return self.reward(states[-1]), self.model.heads(states[-1], len(self.partition.centres))[1].argmax(1)
+        _, logits = self.model.heads(states[-1], len(self.partition.centres))
+        return self.reward(states[-1]) * self.reward_unit, logits.argmax(1)
 
 
 def train(args: Args, experiment: Experiment) -> None:
     """Algorithm 1. Between two turns of one of its loops, the experiment evaluates, saves or stops."""
     agent = experiment.begin(Agent)  # lines 3 to 10
-    while experiment.going:  # once at the start (lines 1 and 2), and again after each alarm (lines 19 to 21)
-        first = agent.changed is None
-        for _ in experiment.steps("exploration", args.random_steps if first else args.alarm_random_steps):
-            agent.replay.add(experiment.step(agent.random_actions()))  # lines 1 and 19
-        if experiment.once("discovery"):  # on each pass
-            if first:
-                agent.calibrate()
-            agent.discover()  # lines 2, 20 and 21
-            experiment.log_partial_models(agent.partition.rewards.tolist())
-        for _ in experiment.repeat("pretraining", args.pretrain_updates if first else args.refit_updates):
-            experiment.log(agent.learn_model())
+    for _ in experiment.steps("exploration", args.random_steps):  # line 1
+        agent.replay.add(experiment.step(agent.random_actions()))
+    if experiment.once("discovery"):  # line 2
+        agent.calibrate()
+        agent.discover()
+        experiment.log_partial_models(agent.partition.rewards * agent.reward_unit)
+    for _ in experiment.repeat("pretraining", args.pretrain_updates):
+        experiment.log(agent.learn_model())
 
+    while experiment.going:
         for _ in experiment.steps("learning"):  # lines 11 to 13 and 37; the environments reset themselves
-            agent.replay.add(experiment.step(agent.act()))  # lines 14 and 23
-            embedded, rewards = agent.embed(agent.replay.unclassified())
-            labels = agent.partition.classify(embedded, rewards)  # lines 15 and 22
-            if (changed := agent.detector.changed_cluster(agent.partition, embedded, rewards, labels)) is not None:
-                agent.changed = changed  # lines 16 and 17
-                agent.replay.clear(changed)  # line 18
-                experiment.log_alarm(changed)
-                break  # to line 19, above
+            agent.replay.add(new := experiment.step(agent.act()))  # lines 14 and 23
+            labels, votes = agent.partition.classify(*agent.embed(agent.replay.unclassified()))  # line 22
+            suspected = agent.detector.suspects_change(votes, new.episode_start, agent.replay.classified)
+            experiment.log_evidence(agent.detector.evidence, agent.replay.lists)
             agent.replay.assign(labels)  # line 24
+            if suspected:  # line 15
+                break
             for _ in experiment.every(args.train_every):
                 experiment.log(agent.learn_model())  # lines 25 to 28, or 30 to 33
+
+        for _ in experiment.steps("re-exploration", args.alarm_random_steps):  # line 19
+            agent.replay.add(experiment.step(agent.random_actions()))
+        if experiment.once("rediscovery"):
+            if not agent.confirm_change():  # lines 16 to 18, 20 and 21
+                experiment.log_alarm(None)
+                continue
+            experiment.log_alarm(agent.changed)
+            experiment.log_partial_models(agent.partition.rewards * agent.reward_unit)
+        for _ in experiment.repeat("refit", args.refit_updates):
+            experiment.log(agent.learn_model())
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""What every LoCA domain shares: the rewards of the two phases, the three setups, and episodes run side by side."""
+"""What every LoCA domain shares: the rewards of each phase, the three setups, and episodes run side by side."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
 import gymnasium as gym
@@ -13,11 +13,23 @@ from gymnasium.vector.utils import batch_space
 from envs.errors import UserError
 
 Setup = Literal["loca", "loca1", "loca2"]
+LaterStarts = Literal["zone", "anywhere"]
 Step = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
-REWARDS = {1: np.array([4.0, 2.0]), 2: np.array([1.0, 2.0])}  # phase: what T1 and T2 pay
+REWARDS = {1: np.array([4.0, 2.0]), 2: np.array([1.0, 2.0])}  # LoCA's own. Phase: what T1 and T2 pay
 REWARD_NOISE = 0.5  # standard deviation, under LoCA1 and LoCA2
-SLIP_PROBABILITY = 0.2  # in the zone, in phase 2 of LoCA2
+SLIP_PROBABILITY = 0.2  # in the zone, after the first phase of LoCA2
+
+
+def reward_table(rewards: Iterable[Any] | None = None) -> list[list[float]]:
+    """What T1 and T2 pay in each phase, checked. By default LoCA's."""
+    try:
+        table = np.array(list(REWARDS.values() if rewards is None else rewards), float)
+    except (TypeError, ValueError):
+        table = np.zeros(0)
+    if table.shape[1:] != (2,) or not (np.abs(table) < 1e15).all():
+        raise UserError(f"rewards must be a pair of finite numbers under 1e15 for each phase, not {rewards!r}")
+    return (table + 0).tolist()  # -0 is 0
 
 
 class Axis(NamedTuple):
@@ -42,15 +54,28 @@ class LoCAVectorEnv(VectorEnv, ABC):
     metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012 (gymnasium's attribute)
     episode_steps: ClassVar[int]
     discount: ClassVar[float]  # of reported returns
+    paying_steps: ClassVar[int] = 1  # the most that an episode can have
     map_axes: ClassVar[tuple[Axis, Axis]]  # x and y
 
-    def __init__(self, num_envs: int, setup: Setup, phase: int, evaluation: bool, action_repeat: int = 1) -> None:
+    def __init__(
+        self,
+        num_envs: int,
+        setup: Setup,
+        phase: int,
+        evaluation: bool,
+        action_repeat: int = 1,
+        rewards: Iterable[Any] | None = None,
+        later_starts: LaterStarts = "zone",
+    ) -> None:
         if num_envs < 1:
             raise UserError(f"num_envs must be at least 1, not {num_envs}")
         if setup not in get_args(Setup):
             raise UserError(f"setup must be one of {', '.join(get_args(Setup))}, not {setup!r}")
-        if phase not in REWARDS:
-            raise UserError(f"phase must be 1 or 2, not {phase!r}")
+        if later_starts not in get_args(LaterStarts):
+            raise UserError(f"later_starts must be zone or anywhere, not {later_starts!r}")
+        self.rewards, self.later_starts = dict(enumerate(np.array(reward_table(rewards)), 1)), later_starts
+        if phase not in self.rewards:
+            raise UserError(f"phase must be from 1 to {len(self.rewards)}, not {phase!r}")
         if action_repeat < 1 or self.episode_steps % action_repeat:
             raise UserError(f"the action repeat must divide an episode's {self.episode_steps} steps: {action_repeat}")
         self.num_envs, self.setup, self.phase, self.evaluation = num_envs, setup, phase, evaluation
@@ -92,7 +117,16 @@ class LoCAVectorEnv(VectorEnv, ABC):
 
     @property
     def slippery(self) -> bool:
-        return self.setup == "loca2" and self.phase == 2
+        return self.setup == "loca2" and self.phase > 1
+
+    @property
+    def pays(self) -> np.ndarray:
+        """What T1 and T2 pay now."""
+        return self.rewards[self.phase]
+
+    @property
+    def starts_in_zone(self) -> bool:
+        return self.phase > 1 and self.later_starts == "zone" and not self.evaluation
 
     def picture(self, observation: np.ndarray) -> np.ndarray:
         """An RGB image of one observation."""
@@ -119,7 +153,7 @@ class LoCAVectorEnv(VectorEnv, ABC):
         total = np.zeros(self.num_envs)
         for _ in range(self.action_repeat):
             in_target, terminated = self._move(actions)
-            reward = in_target @ REWARDS[self.phase]
+            reward = in_target @ self.pays
             self.true_return += self.discount**self.elapsed * reward
             self.elapsed += 1
             if self.setup != "loca":

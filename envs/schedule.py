@@ -1,6 +1,8 @@
-"""The two training phases of LoCA."""
+"""The phases of training, and the changes between them."""
 
 import math
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from envs.errors import UserError
-from envs.loca import LoCAVectorEnv, Setup, Step
+from envs.loca import LaterStarts, LoCAVectorEnv, Setup, Step, reward_table
 
 ENVIRONMENT_IDS = {
     "mountaincar-loca": "MountainCarLoCA-v0",
@@ -25,21 +27,25 @@ class Task:
     env: str
     setup: Setup = "loca"
     options: dict[str, Any] = field(default_factory=dict)
+    rewards: Sequence[Sequence[float]] = field(default_factory=reward_table)  # what T1 and T2 pay in each phase
+    later_starts: LaterStarts = "zone"  # where training episodes start after the first change
 
     def make(self, num_envs: int, phase: int = 1, evaluation: bool = False) -> LoCAVectorEnv:
         if self.env not in ENVIRONMENT_IDS:
             raise UserError(f"env must be one of {', '.join(ENVIRONMENT_IDS)}, not {self.env!r}")
         keywords = {"setup": self.setup, "phase": phase, "evaluation": evaluation, **self.options}
+        if (reward_table(self.rewards), self.later_starts) != (reward_table(), "zone"):  # LoCA's need not be told
+            keywords |= {"rewards": self.rewards, "later_starts": self.later_starts}
         env = gym.make_vec(ENVIRONMENT_IDS[self.env], num_envs, **keywords)
         assert isinstance(env, LoCAVectorEnv)
         return env
 
 
 class Schedule(gym.vector.VectorWrapper):
-    """A vector environment that moves to phase 2 after `phase1_steps`, truncating the episodes under way.
+    """A vector environment that moves on after `phase1_steps`, and then after every `phase2_steps`.
 
     Steps are summed over the parallel environments and counted before action repeat. A phase ends on the first call of
-    `step` that reaches its count. With `phase2_steps=0` there is no switch.
+    `step` that reaches its count. Each change truncates the episodes under way. With `phase2_steps=0` there is none.
     """
 
     env: LoCAVectorEnv
@@ -49,35 +55,44 @@ class Schedule(gym.vector.VectorWrapper):
             raise UserError(f"phase 1 needs 1 step or more and phase 2 0 or more, not {phase1_steps}, {phase2_steps}")
         super().__init__(task.make(num_envs))
         self.task, self.phase1_steps, self.phase2_steps = task, phase1_steps, phase2_steps
-        self.global_step = 0
+        self.phases, self.global_step = len(task.rewards) if phase2_steps else 1, 0
         self.phase_ends: list[int] = []  # the global step at which each finished phase ended
 
     @property
     def finished(self) -> bool:
-        return len(self.phase_ends) == (2 if self.phase2_steps else 1)
+        return len(self.phase_ends) == self.phases
 
     @property
     def phase(self) -> int:
         """The phase in which the last step was taken."""
-        return 2 if self.phase_ends and self.global_step > self.phase_ends[0] else 1
+        return min(1 + bisect_left(self.phase_ends, self.global_step), self.phases)
+
+    @property
+    def total_steps(self) -> int:
+        return self.phase1_steps + (self.phases - 1) * self.phase2_steps
 
     @property
     def max_observations(self) -> int:
         """A bound on what `reset` and `step` return for one environment, if episodes run to their time limit."""
-        steps = (self.phase1_steps + self.phase2_steps) / self.num_envs
-        return math.ceil(steps / self.env.action_repeat + steps / self.env.episode_steps) + 5
+        steps = self.total_steps / self.num_envs
+        return math.ceil(steps / self.env.action_repeat + steps / self.env.episode_steps) + 1 + 2 * max(2, self.phases)
 
     def step(self, actions: np.ndarray) -> Step:
         live = ~self.env.ended  # the others restart, which is no step
         observations, rewards, terminated, truncated, info = self.env.step(actions)
         self.global_step += int(live.sum()) * self.env.action_repeat
-        end = self.phase_ends[0] + self.phase2_steps if self.phase_ends else self.phase1_steps
+        end = self.phase_ends[-1] + self.phase2_steps if self.phase_ends else self.phase1_steps
         if self.global_step >= end and not self.finished:
             self.phase_ends.append(self.global_step)
-            if not self.finished:
+            if self._change():
                 truncated = ~terminated
-                self.env.ended[:], self.env.phase = True, 2
         return observations, rewards, terminated, truncated, info
+
+    def _change(self) -> bool:
+        """Begin the next phase, if one has ended and another is to come."""
+        if due := not self.finished and self.env.phase == len(self.phase_ends):
+            self.env.ended[:], self.env.phase = True, self.env.phase + 1
+        return due
 
     def state_dict(self) -> dict[str, Any]:
         return {"env": self.env.state_dict(), "global_step": self.global_step, "phase_ends": list(self.phase_ends)}
@@ -85,3 +100,4 @@ class Schedule(gym.vector.VectorWrapper):
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.env.load_state_dict(saved["env"])
         self.global_step, self.phase_ends = saved["global_step"], list(saved["phase_ends"])
+        self._change()  # the state may be that of a schedule which ended here

@@ -50,12 +50,12 @@ NO_DETECTION = "--alarm-threshold 1e15"
 EVEN_SAMPLING = "--model-balance 0.25 --planning-balance 0.03"
 ABLATIONS = {  # with `quick` under LoCA: REG with PM's sampling, and PM-ScImp without detection or what uses the alarm
     ("dyna_q_reg", "mountaincar-loca"): [EVEN_SAMPLING],
-    ("dyna_q_pm_scimp", "mountaincar-loca"): [NO_DETECTION, "--refit-rounds 0"],
+    ("dyna_q_pm_scimp", "mountaincar-loca"): [NO_DETECTION, "--refit-rounds 0", "--burst-rounds 0"],
     ("dreamer_pm_scimp", "reacher-loca"): [
         NO_DETECTION,
         "--refit-updates 0",
+        "--burst-updates 0",
         "--no-reset-behaviour",
-        "--refit-updates 0 --no-reset-behaviour",
     ],
     ("planet_pm_scimp", "reacher-loca"): [NO_DETECTION, "--refit-updates 0"],
 }

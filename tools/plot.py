@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from envs.errors import UserError, short_errors
-from envs.experiment.run import read_config, read_metrics, read_summary
+from envs.experiment.run import change_steps, read_config, read_metrics, read_summary
 
 
 def learning_curve(folder: Path) -> Figure:
@@ -18,21 +18,24 @@ def learning_curve(folder: Path) -> Figure:
     settings, summary = config["settings"], read_summary(folder) or {}
     names = "global_step", "eval/episodic_return", "eval/optimal_return"
     steps, returns, optimum = np.array([[row[name] for name in names] for row in rows]).T
-    switch = summary.get("switch_step") or settings["phase1_steps"]
+    phases = len(settings.get("rewards", [1, 2])) if settings["phase2_steps"] else 1
+    planned = [settings["phase1_steps"] + earlier * settings["phase2_steps"] for earlier in range(phases - 1)]
+    changes = change_steps(summary) or planned
 
     figure = Figure(figsize=(7.5, 4), layout="constrained")
     axes = figure.subplots()
-    axes.plot(steps[steps <= switch], optimum[steps <= switch], color="black", linewidth=1, label="optimum", zorder=3)
-    axes.plot(steps[steps > switch], optimum[steps > switch], color="black", linewidth=1, zorder=3)
+    for earlier in range(phases):
+        inside = np.searchsorted(changes, steps) == earlier
+        axes.plot(steps[inside], optimum[inside], color="black", linewidth=1, label="optimum" * (not earlier), zorder=3)
     axes.plot(steps, returns, color="#0072B2", marker="o", markersize=3, label="agent")
-    if settings["phase2_steps"]:
-        axes.axvline(switch, color="grey", linestyle="--", label="reward changes")
+    for index, step in enumerate(changes):
+        axes.axvline(step, color="grey", linestyle="--", label=None if index else "reward changes")
     for index, step in enumerate(summary.get("alarm_steps", [])):
         axes.plot(step, 0, "^", color="#D55E00", clip_on=False, zorder=3, label=None if index else "alarm")
     title = f"{config['algo']} on {settings['env']}, {settings['setup']}, seed {settings['seed']}"
     axes.set_title(f"{title}: {summary.get('verdict', 'unfinished')}", parse_math=False)
     axes.set_xlabel(f"environment steps (the first {settings['random_steps']:,} are random)")
-    axes.set(ylabel="mean evaluation return", ylim=(0, None))
+    axes.set(ylabel="mean evaluation return", ylim=(min(0, *returns), None))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="upper right", frameon=False)

@@ -1,6 +1,7 @@
 """MiniGridLoCA: an empty 8×8 room of minigrid's, with T1 and T2 in opposite corners."""
 
 from functools import cache
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
@@ -10,7 +11,7 @@ from scipy import sparse
 
 from envs.domains.value_iteration import optimal_values
 from envs.errors import UserError
-from envs.loca import REWARDS, Axis, LoCAEnv, LoCAVectorEnv, Setup
+from envs.loca import Axis, LoCAEnv, LoCAVectorEnv, Setup
 
 SIDE, TILE_PIXELS = 8, 8
 SHAPE = SIDE, SIDE, 4
@@ -38,9 +39,9 @@ def tables() -> tuple[np.ndarray, np.ndarray]:
 
 
 @cache
-def _values(phase: int, slippery: bool) -> np.ndarray:
+def _values(pays: tuple[float, ...], slippery: bool) -> np.ndarray:
     onward = sparse.diags_array(1.0 - TERMINAL, format="csr")
-    outcomes = [(IN_TARGET[reached] @ REWARDS[phase], onward[reached]) for reached in tables()[1].T]
+    outcomes = [(IN_TARGET[reached] @ np.array(pays), onward[reached]) for reached in tables()[1].T]
     return optimal_values(outcomes, outcomes, slippery & IN_ZONE, MiniGridLoCA.discount)
 
 
@@ -51,11 +52,13 @@ class MiniGridLoCA(LoCAVectorEnv):
     discount = 0.99
     map_axes = Axis("x", -0.5, SIDE - 0.5, SIDE), Axis("y", -0.5, SIDE - 0.5, SIDE)
 
-    def __init__(self, num_envs: int = 1, setup: Setup = "loca", phase: int = 1, evaluation: bool = False) -> None:
+    def __init__(
+        self, num_envs: int = 1, setup: Setup = "loca", phase: int = 1, evaluation: bool = False, **changes: Any
+    ) -> None:
         self.frames, self.successors = tables()
         self.single_observation_space = Box(0, 255, self.frames.shape[1:], np.uint8)
         self.single_action_space = Discrete(3)
-        super().__init__(num_envs, setup, phase, evaluation)
+        super().__init__(num_envs, setup, phase, evaluation, **changes)
         self.index = np.zeros(num_envs, int)
 
     @property
@@ -66,7 +69,7 @@ class MiniGridLoCA(LoCAVectorEnv):
         return self.frames[self.index]
 
     def optimal_returns(self) -> np.ndarray:
-        return _values(self.phase, self.slippery)[self.index]
+        return _values(tuple(self.pays), self.slippery)[self.index]
 
     def survey(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Every step that there is, placed at the square that it reaches."""
@@ -74,7 +77,7 @@ class MiniGridLoCA(LoCAVectorEnv):
         return STATES[index], actions, STATES[self.successors[index, actions], :2]
 
     def _draw_starts(self, count: int) -> np.ndarray:
-        allowed = ~TERMINAL & (IN_ZONE if self.phase == 2 and not self.evaluation else True)
+        allowed = ~TERMINAL & (IN_ZONE if self.starts_in_zone else True)
         return self.np_random.choice(STATES[allowed], count)
 
     def _place(self, which: np.ndarray, states: np.ndarray) -> None:

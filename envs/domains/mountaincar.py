@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from scipy import sparse
 
 from envs.domains.value_iteration import optimal_values
-from envs.loca import REWARDS, Axis, LoCAEnv, LoCAVectorEnv, Setup
+from envs.loca import Axis, LoCAEnv, LoCAVectorEnv, Setup
 
 # Boxes are (low, high) of (position, velocity).
 LOW, HIGH = SPACE = np.array([[-1.2, -0.07], [0.5, 0.07]])
@@ -50,13 +50,13 @@ def _interpolation(states: np.ndarray) -> sparse.csr_array:
 
 
 @cache
-def _grid_values(phase: int, slippery: bool) -> np.ndarray:
+def _grid_values(pays: tuple[float, ...], slippery: bool) -> np.ndarray:
     states = np.stack(np.meshgrid(*np.linspace(LOW, HIGH, GRID).T, indexing="ij"), -1).reshape(-1, 2)
 
     def outcomes(slipped: bool) -> list[tuple[np.ndarray, sparse.csr_array]]:
         reached = [drive(states, action, np.array(slipped)) for action in range(3)]
         return [
-            (in_target(to) @ REWARDS[phase], ~in_target(to).any(1, keepdims=True) * _interpolation(to))
+            (in_target(to) @ np.array(pays), ~in_target(to).any(1, keepdims=True) * _interpolation(to))
             for to in reached
         ]
 
@@ -70,10 +70,12 @@ class MountainCarLoCA(LoCAVectorEnv):
     discount = 0.99
     map_axes = Axis("position", LOW[0], HIGH[0], 85), Axis("velocity", LOW[1], HIGH[1], 70)
 
-    def __init__(self, num_envs: int = 1, setup: Setup = "loca", phase: int = 1, evaluation: bool = False) -> None:
+    def __init__(
+        self, num_envs: int = 1, setup: Setup = "loca", phase: int = 1, evaluation: bool = False, **changes: Any
+    ) -> None:
         self.single_observation_space = Box(LOW.astype(np.float32), HIGH.astype(np.float32))
         self.single_action_space = Discrete(3)
-        super().__init__(num_envs, setup, phase, evaluation)
+        super().__init__(num_envs, setup, phase, evaluation, **changes)
         self.cars = np.zeros((num_envs, 2))
 
     @property
@@ -94,7 +96,7 @@ class MountainCarLoCA(LoCAVectorEnv):
         return np.array(image)
 
     def optimal_returns(self) -> np.ndarray:
-        return _interpolation(self.cars) @ _grid_values(self.phase, self.slippery)
+        return _interpolation(self.cars) @ _grid_values(tuple(self.pays), self.slippery)
 
     def survey(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Every action from the centre of each cell, T2's included, or it would show only as a thin ring."""
@@ -103,7 +105,7 @@ class MountainCarLoCA(LoCAVectorEnv):
         return states, np.arange(len(states)) % 3, states
 
     def _draw_starts(self, count: int) -> np.ndarray:
-        box = EVALUATION_STARTS if self.evaluation else ZONE if self.phase == 2 else SPACE
+        box = EVALUATION_STARTS if self.evaluation else ZONE if self.starts_in_zone else SPACE
         drawn = self.np_random.uniform(box[0], box[1], (count, 2))
         return drawn[~in_target(drawn).any(1)]
 

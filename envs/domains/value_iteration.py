@@ -23,8 +23,8 @@ def optimal_values(
     rewards = np.concatenate([(1 - slip) * reward + slip * slip_reward for reward, _ in outcomes])
     onward = sparse.vstack([(1 - slip)[:, None] * moves + slip[:, None] * slip_onward for _, moves in outcomes], "csr")
     onward.eliminate_zeros()
-    values = np.zeros(len(slippery))
+    values, tolerance = np.zeros(len(slippery)), 2.5e-7 * np.abs(rewards).max()
     while True:
         previous, values = values, (rewards + discount * (onward @ values)).reshape(len(outcomes), -1).max(0)
-        if np.abs(values - previous).max() < 1e-6:
+        if np.abs(values - previous).max() <= tolerance:
             return values

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from envs.errors import UserError, require_finite, short_errors
-from envs.experiment import checkpoint, format1
+from envs.experiment import checkpoint, format1, format2
 from envs.experiment.console import Progress, report, require_memory, say
 from envs.experiment.flags import parse
 from envs.experiment.run import CHECKPOINT, FORMAT_VERSION, Run
@@ -171,14 +171,20 @@ class BaseExperiment:
     def load(self, replay: bool = True) -> dict[str, Any]:
         with self.run.archive(CHECKPOINT) as file:
             saved = torch.load(file, "cpu", weights_only=True)
+            if (version := saved.get("format", 1)) < 3:
+                format2.upgrade_evaluator(saved, self.run)
             for name, part in self.parts().items():
                 part.load_state_dict(saved[name])
-            if "format" in saved:
-                checkpoint.restored(self.agent, saved["agent"], self.run, self.device, replay)
-            else:
+            if version == 1:
                 saved |= format1.restore(self.agent, saved, self.run, replay)
+            else:
+                if version == 2:
+                    format2.take_partition(self.agent, saved)
+                checkpoint.restored(self.agent, saved["agent"], self.run, self.device, replay)
+            if version < 3:
+                format2.finish(self.agent, saved, replay)
             checkpoint.set_random_state(saved["random"], self.device)
-            self.record, (self.loop, self.done) = saved["record"], saved["loop"]
+            self.record, (self.loop, self.done) = self.record | saved["record"], saved["loop"]
         self.skipped = None if self.loop is None else set()
         return saved
 

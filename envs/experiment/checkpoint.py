@@ -133,6 +133,17 @@ def restored(fresh: Any, saved: Any, run: Run, device: torch.device, replay: boo
     return fresh
 
 
+def replay_files(saved: Any) -> Iterator[str]:
+    """Those that a snapshot needs."""
+    match saved:
+        case "files", files:
+            yield from files
+        case "list" | "tuple", items:
+            yield from (file for item in items for file in replay_files(item))
+        case "dict" | "object", items:
+            yield from replay_files(("list", items.values()))
+
+
 def weights(value: Any) -> Iterator[torch.Tensor]:
     """Those of every network that an agent holds."""
     if isinstance(value, torch.nn.Module):

@@ -35,12 +35,12 @@ def require_memory(needs: Mapping[str, float]) -> None:
 
 
 def log_evaluation(
-    run: Run, evaluator: Evaluator, evaluation: Evaluation, losses: dict[str, float], expect: Expectation | None
+    run: Run, evaluator: Evaluator, evaluation: Evaluation, logged: dict[str, float], expect: Expectation | None
 ) -> dict[str, Any]:
     """Write and print an evaluation. At the end of a phase, add the maps and the video to its row, and save them."""
     schedule = evaluator.schedule
     speed = {"charts/SPS": schedule.global_step / run.wall_seconds}
-    row = run.log(schedule.global_step, evaluation.metrics | speed | losses)
+    row = run.log(schedule.global_step, evaluator.metrics[schedule.global_step] | speed | logged)
     say(f"step {schedule.global_step:,}, phase {schedule.phase}, {run.wall_seconds:.0f} s: {evaluation}")
     if evaluator.phase_ended:
         if expect:
@@ -51,12 +51,21 @@ def log_evaluation(
     return row
 
 
+def shown(value: Any) -> str:
+    match value:
+        case list():
+            return f"[{', '.join(map(shown, value))}]"
+        case dict():
+            return f"({', '.join(f'{name} {shown(item)}' for name, item in value.items())})"
+    return "none" if value is None else str(round(value, 3) if isinstance(value, float) else value)
+
+
 def report(run: Run) -> None:
     """Print a finished run's summary, ending with its verdict."""
     say(f"results in {run.folder}")
     for name, value in sorted((run.summary or {}).items(), key=lambda item: item[0] == "verdict"):
         if name != "timings":
-            say(f"{name}: {'none' if value is None else round(value, 3) if isinstance(value, float) else value}")
+            say(f"{name}: {shown(value)}")
 
 
 class Progress:

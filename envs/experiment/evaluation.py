@@ -3,13 +3,16 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from envs.experiment.maps import Change, Expectation
 from envs.schedule import Schedule, Task
 
 PASS_MARK = 0.9
+RIGHT_MODEL = 0.1  # the largest error, as a share of the change, of a model that counts as right
 
 # Maps a batch of observations to actions. Each evaluation starts a new one, so it may remember its episodes.
 Policy = Callable[[np.ndarray], np.ndarray]
@@ -20,10 +23,14 @@ class Evaluation:
     returns: np.ndarray  # without noise, [episode]
     optimal_returns: np.ndarray  # from the same starts
     video: np.ndarray  # of the first episode, [time, height, width, 3]
+    least_scale: float = 0.0  # what a shortfall is measured against when the optimum is nearer to 0 than this
 
     @property
     def score(self) -> float:
-        return float(self.returns.mean() / self.optimal_returns.mean())
+        """1 less the shortfall, as a share of the optimum's size. For a positive optimum, that is their ratio."""
+        optimum = self.optimal_returns.mean()
+        scale = max(abs(optimum), self.least_scale) or 1
+        return float((self.returns.mean() + (scale - optimum)) / scale)
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -34,7 +41,8 @@ class Evaluation:
         }
 
     def __str__(self) -> str:
-        returns = f"return {self.returns.mean():.1f} of {self.optimal_returns.mean():.1f}"
+        digits = 3 if abs(self.optimal_returns.mean()) < 0.5 else 1
+        returns = f"return {self.returns.mean():.{digits}f} of {self.optimal_returns.mean():.{digits}f}"
         return f"score {self.score:.3f} ({returns}, {len(self.returns)} episodes)"
 
 
@@ -50,13 +58,15 @@ def evaluate(task: Task, phase: int, policy: Policy, episodes: int, seed: int) -
             if running[0]:
                 first_episode.append(observations[0].copy())
             running &= ~(terminated | truncated)
-    return Evaluation(returns, optimal_returns, np.stack([env.picture(each) for each in first_episode]))
+    video = np.stack([env.picture(each) for each in first_episode])
+    return Evaluation(returns, optimal_returns, video, 0.1 * np.abs(env.pays).max() * env.paying_steps)
 
 
-def verdict(phase1_score: float, phase2_score: float | None) -> str:
-    if phase1_score < PASS_MARK or phase2_score is None:
+def verdict(first: float, *later: float) -> str:
+    """From the score of each phase."""
+    if first < PASS_MARK or not later:
         return "no-assessment"
-    return "adaptive" if phase2_score >= PASS_MARK else "non-adaptive"
+    return "adaptive" if min(later) >= PASS_MARK else "non-adaptive"
 
 
 def steps_to_adapt(curve: Sequence[tuple[int, float]], switch_step: int) -> int | None:
@@ -69,12 +79,24 @@ def steps_to_adapt(curve: Sequence[tuple[int, float]], switch_step: int) -> int 
 
 
 class Evaluator:
-    """Evaluates an agent every so many steps of a schedule, and on more episodes at the end of each phase."""
+    """Evaluates an agent every so many steps of a schedule, and on more episodes at the end of each phase.
 
-    def __init__(self, schedule: Schedule, seed: int, every: int, episodes: int, final_episodes: int = 100) -> None:
+    After a change it also does so after `first` steps, and after twice as many each time while that is under `every`.
+    """
+
+    def __init__(
+        self, schedule: Schedule, seed: int, every: int, episodes: int, final_episodes: int = 100, first: int = 400
+    ) -> None:
         self.schedule, self.seed = schedule, seed
         self.every, self.episodes, self.final_episodes = every, episodes, final_episodes
-        self.curve: list[tuple[int, float]] = []  # (global step, score)
+        self.early = [first << doublings for doublings in range(int(every).bit_length()) if first << doublings < every]
+        self.metrics: dict[int, dict[str, float]] = {}  # of each evaluation, by its global step
+        self.changes: dict[int, Change] = {}  # by the phase that each begins
+
+    @property
+    def curve(self) -> list[tuple[int, float]]:
+        """(global step, score)"""
+        return [(step, metrics["eval/score"]) for step, metrics in self.metrics.items()]
 
     @property
     def phase_ended(self) -> bool:
@@ -82,33 +104,58 @@ class Evaluator:
 
     @property
     def due(self) -> bool:
-        last, now = self.curve[-1][0] if self.curve else 0, self.schedule.global_step
-        return now > last and (self.phase_ended or now // self.every > last // self.every)
+        last, now = next(reversed(self.metrics), 0), self.schedule.global_step
+        early = any(last < end + steps <= now for end in self.schedule.phase_ends[-1:] for steps in self.early)
+        return now > last and (self.phase_ended or early or now // self.every > last // self.every)
 
     def measure(self, policy: Policy, episodes: int) -> Evaluation:
         """Evaluate in the current phase. Each step of each seed has starts of its own."""
         seed = int(np.random.SeedSequence([self.seed, self.schedule.global_step]).generate_state(1)[0])
         return evaluate(self.schedule.task, self.schedule.phase, policy, episodes, seed)
 
-    def record(self, policy: Policy) -> Evaluation:
-        """Add a point to the learning curve. Call it whenever `due` is true after a step."""
+    def record(self, policy: Policy, updates: int | None = None, expect: Expectation | None = None) -> Evaluation:
+        """Add a point to the learning curve. Call it whenever `due` is true after a step.
+
+        To have them measured too, give the agent's gradient steps so far, and its model's predictions of rewards.
+        """
         evaluation = self.measure(policy, self.final_episodes if self.phase_ended else self.episodes)
-        self.curve.append((self.schedule.global_step, evaluation.score))
+        step, phase, metrics = self.schedule.global_step, self.schedule.phase, evaluation.metrics
+        if updates is not None:
+            metrics["charts/updates"] = updates
+        if expect and phase > 1:
+            self.changes[phase] = self.changes.get(phase) or Change(self.schedule.task, phase)
+            metrics["eval/model_error"] = self.changes[phase].model_error(expect)
+        self.metrics[step] = metrics
         return evaluation
 
+    def adaptation(self, start: int, end: int) -> dict[str, Any]:
+        """What the change at `start` cost."""
+        phase = [(step, score) for step, score in self.curve if start < step <= end]
+        steps, updates, right = steps_to_adapt(phase, start), None, None
+        if steps and "charts/updates" in self.metrics[start]:
+            updates = self.metrics[start + steps]["charts/updates"] - self.metrics[start]["charts/updates"]
+        for step, _ in phase:
+            is_right = self.metrics[step].get("eval/model_error", 1) <= RIGHT_MODEL
+            right = (right or step - start) if is_right else None
+        return {"step": start, "steps_to_adapt": steps, "updates_to_adapt": updates, "steps_to_right_model": right}
+
     def summary(self) -> dict[str, Any]:
-        scores, (switch_step, *phase2_end) = dict(self.curve), self.schedule.phase_ends
-        phase1_score, phase2_score = scores[switch_step], scores[phase2_end[0]] if phase2_end else None
+        ends = self.schedule.phase_ends
+        scores = [self.metrics[end]["eval/score"] for end in ends]
+        changes = [self.adaptation(*pair) for pair in pairwise(ends)]
         return {
-            "phase1_score": phase1_score,
-            "phase2_score": phase2_score,
-            "verdict": verdict(phase1_score, phase2_score),
-            "steps_to_adapt": steps_to_adapt(self.curve, switch_step),
-            "switch_step": switch_step if phase2_end else None,
+            "phase1_score": scores[0],
+            "phase2_score": scores[1] if changes else None,
+            "verdict": verdict(*scores),
+            "steps_to_adapt": changes[0]["steps_to_adapt"] if changes else None,
+            "switch_step": ends[0] if changes else None,
+            "phase_returns": [self.metrics[end]["eval/episodic_return"] for end in ends],
+            "phase_scores": scores,
+            "changes": changes,
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return {"curve": list(self.curve)}
+        return {"metrics": dict(self.metrics)}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.curve = list(saved["curve"])
+        self.metrics = dict(saved["metrics"])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,7 +12,7 @@ import tyro
 
 from envs.errors import UserError
 from envs.experiment.run import read_config
-from envs.loca import Setup
+from envs.loca import LaterStarts, Setup, reward_table
 from envs.schedule import Task
 
 A = TypeVar("A")
@@ -48,6 +49,29 @@ NonNegative = Annotated[float, _number(float, "a number, 0 or more", lambda valu
 Fraction = Annotated[float, _number(float, "a number from 0 to 1", lambda value: 0 <= value <= 1)]
 
 
+def _read_rewards(words: list[str]) -> list[list[float]]:
+    typed = " ".join(words)
+    try:
+        pairs = re.sub(r"\s*,\s*", ",", typed.replace("\N{MINUS SIGN}", "-")).split()
+        return reward_table([[float(number) for number in pair.split(",")] for pair in pairs])
+    except ValueError:
+        raise ValueError(
+            f"expected T1,T2 for each phase, as in 4,2 1,2, finite and under 1e15; not {typed!r}"
+        ) from None
+
+
+Rewards = Annotated[
+    list[list[float]],
+    tyro.constructors.PrimitiveConstructorSpec(
+        nargs="*",
+        metavar="T1,T2 [T1,T2 ...]",
+        instance_from_str=_read_rewards,
+        is_instance=lambda value: isinstance(value, list),
+        str_from_instance=lambda table: [",".join(f"{reward:.15g}" for reward in pair) for pair in table],
+    ),
+]
+
+
 @dataclasses.dataclass(kw_only=True)
 class RunArgs:
     """The flags of every script."""
@@ -77,13 +101,17 @@ class LoCAArgs(RunArgs):
     env: str = "mountaincar-loca"  # the environment
     setup: Setup = "loca"  # loca1 adds reward noise, loca2 also a slippery zone
     preset: Literal["quick", "paper", "smoke"] = "quick"  # any other flag beats the preset
-    phase1_steps: Count = 1_000_000  # steps before the change, summed over environments, before action repeat
-    phase2_steps: Natural = 1_000_000  # steps after it; 0 for a run with no change
+    rewards: Rewards = dataclasses.field(default_factory=reward_table)  # what T1 and T2 pay in each phase
+    later_starts: LaterStarts = "zone"  # where training episodes start after the first change
+    phase1_steps: Count = 1_000_000  # steps before the first change, summed over environments, before action repeat
+    phase2_steps: Natural = 1_000_000  # steps in each later phase; 0 for a run with no change
+    from_run: Path | None = None  # begin where that run's first phase ended, with its settings
     random_steps: Count = 1000  # steps of the random policy at the start (m)
     num_envs: Parallel = 128  # parallel environments
     frame_size: Size = 20  # frames are averaged down to this side, which must divide theirs
     channels: Literal[1, 3] = 1  # 1 turns them grey
     eval_every: Count = 10_000  # steps between evaluations
+    first_eval: Count = 400  # steps from a change to an extra evaluation; the gap doubles until it is --eval-every
     eval_episodes: Parallel = 32  # episodes in each of those evaluations
     final_episodes: Parallel = 500  # episodes in the evaluation that gives a phase its score
     evaluate: bool = False  # score the checkpoint in --run-dir instead of training
@@ -93,7 +121,7 @@ class LoCAArgs(RunArgs):
 
     @property
     def task(self) -> Task:
-        return Task(self.env, self.setup)
+        return Task(self.env, self.setup, {}, self.rewards, self.later_starts)
 
     def check(self) -> None:
         if self.phase1_steps <= self.random_steps:
@@ -113,7 +141,9 @@ class ReacherArgs(LoCAArgs):
 
     @property
     def task(self) -> Task:
-        return Task(self.env, self.setup, {"action_repeat": self.action_repeat, "renderer": self.renderer})
+        return dataclasses.replace(
+            super().task, options={"action_repeat": self.action_repeat, "renderer": self.renderer}
+        )
 
 
 def preset_values(presets: Mapping[str, Mapping[str, Any]], preset: str, env: str) -> dict[str, Any]:
@@ -126,7 +156,7 @@ def parse(
     """Read a dataclass with `preset`, `env` and `run_dir` fields.
 
     Its defaults give way to `presets[preset]`, then to `presets["preset env"]`, then to the settings of a run that
-    `--run-dir` holds, then to the flags.
+    `--run-dir` holds, or else of the one that `--from-run` names, then to the flags.
     """
 
     @dataclasses.dataclass
@@ -134,12 +164,14 @@ def parse(
         preset: str = "quick"
         env: str = getattr(cls, "env", "")
         run_dir: Path | None = None
+        from_run: Path | None = None
         evaluate: bool = False
 
     first, _ = tyro.cli(First, args=argv, return_unknown_args=True, add_help=False)
-    saved = (read_config(first.run_dir.expanduser()) if first.run_dir else None) or {"settings": {}, "launch": {}}
+    own, parent = (read_config(folder.expanduser()) if folder else None for folder in (first.run_dir, first.from_run))
+    saved: dict[str, Any] = own or {"settings": parent["settings"] if parent else {}, "launch": {}}
     names = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
-    names -= {"run_dir", "evaluate", "device", "compile"}  # these belong to one command, or one machine
+    names -= {"run_dir", "from_run", "evaluate", "device", "compile"}  # these belong to one command, or one machine
     remembered = saved["settings"] if first.evaluate else saved["launch"] | saved["settings"]
     settings = {name: value for name, value in remembered.items() if name in names}
     preset, env = settings.get("preset", first.preset), settings.get("env", first.env)  # tyro refuses unknown ones

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from envs.experiment.console import say
+from envs.experiment.format2 import restore_partition
 from envs.experiment.run import Run, read_config
 
 
@@ -88,6 +89,12 @@ def restore_adam(optimiser: torch.optim.Optimizer, saved: Mapping[str, Any], fir
     optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
 
 
+def restore_clusters(partition: Any, state: Mapping[str, Any]) -> None:
+    networks = {name: under(state, f"partition.{name}") for name in ("features", "embedding")}
+    count = max(1, state["partition._extra_state"])
+    restore_partition(partition, networks, state["partition.centres"][:count], state["partition.levels"][:count])
+
+
 # ------------------------------------------------------------------------------------------------------------- Dyna-Q
 
 
@@ -116,11 +123,7 @@ def restore_dyna_q(agent: Any, state: dict[str, Any], run: Run, replay: bool) ->
     if hasattr(agent, "buffer"):
         agent.embedding.load_state_dict(under(state, "embedding"))
     if partition := getattr(agent, "partition", None):
-        for name in ("features", "embedding", "classifier"):
-            getattr(partition, name).load_state_dict(under(state, f"partition.{name}"))
-        partition.count = max(1, state["partition._extra_state"])
-        partition.centres[:], partition.rewards[:] = state["partition.centres"], state["partition.levels"]
-        agent.detector.evidence[: len(status["evidence"])] = status["evidence"]
+        restore_clusters(partition, state)
     if not replay:
         return
 
@@ -184,12 +187,8 @@ def restore_pixels(agent: Any, saved: dict[str, Any], run: Run, replay: bool) ->
         agent.plans = tensor("plan")
     if hasattr(agent, "buffer"):
         agent.embedding.load_state_dict(under(state, "embedding"))
-    if partition := getattr(agent, "partition", None):
-        for name in ("embedding", "classifier"):
-            getattr(partition, name).load_state_dict(under(state, f"partition.{name}"))
-        count, names = max(1, state["partition._extra_state"]), ("centres", "levels", "deviations")
-        partition.centres, partition.rewards, partition.deviations = (tensor(f"partition.{x}")[:count] for x in names)
-        agent.detector.evidence = tensor("detector.evidence")
+    if hasattr(agent, "partition"):
+        restore_clusters(agent.partition, state)
     if replay:
         restore_frames(agent, saved["replay"], status, run)
 

@@ -1,7 +1,7 @@
-"""An agent's run through the two phases of LoCA: its environment, its evaluations and its verdict."""
+"""An agent's run through the phases of LoCA: its environment, its evaluations and its verdict."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 from PIL import Image
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from envs.errors import UserError, require_finite
 from envs.experiment import checkpoint
@@ -17,7 +18,8 @@ from envs.experiment.base import BaseExperiment
 from envs.experiment.console import log_evaluation, say
 from envs.experiment.evaluation import Evaluation, Evaluator, Policy
 from envs.experiment.flags import LoCAArgs
-from envs.experiment.run import Run
+from envs.experiment.parent import Parent
+from envs.experiment.run import CHECKPOINT, FIRST_PHASE, Run
 from envs.schedule import Schedule
 
 Agent = TypeVar("Agent")
@@ -69,11 +71,15 @@ class Experiment(BaseExperiment):
         torch.set_float32_matmul_precision(args.matmul_precision)
         self.schedule = Schedule(args.task, args.phase1_steps, args.phase2_steps, args.num_envs)
         cleanup.enter_context(closing(self.schedule))
-        self.evaluator = Evaluator(self.schedule, args.seed, args.eval_every, args.eval_episodes, args.final_episodes)
+        self.evaluator = Evaluator(
+            self.schedule, args.seed, args.eval_every, args.eval_episodes, args.final_episodes, args.first_eval
+        )
         self.observations = self.observed(self.schedule.reset(seed=args.seed)[0])
         self.taken = 0  # steps in the latest call of `step`
         self.losses: Mapping[str, Any] = {}
         self.record = {"stepped": False, "losses": {}, "summary": {}, "pretraining": 0.0}
+        self.record |= {"updates": 0, "clusters": {}, "evidence": 0}  # the last is the highest that there has been
+        cleanup.enter_context(register_optimizer_step_post_hook(self.count_update))
 
     def begin(self, build: Callable[[Any, Context], Agent]) -> Agent:
         """Make the agent, `build(args, context)`, and resume or evaluate it if the flags say so."""
@@ -83,7 +89,11 @@ class Experiment(BaseExperiment):
         context = Context(self.observations.shape[1:], actions, self.device, capacity * args.num_envs, rng, self.zeros)
         if not args.evaluate:
             title = f"{self.run.algo} on {args.env}, {args.setup}, {args.preset}, seed {args.seed}"
+            inherits = not (self.run.folder / CHECKPOINT).exists()
+            parent = Parent(args.from_run.expanduser(), self.run) if args.from_run and inherits else None
             self.open(title, self.memory_needs(build, context))
+            if parent:
+                parent.hand_over()
         elif not self.run.has_begun:
             raise UserError("--evaluate needs a --run-dir that holds a checkpoint")
         torch.manual_seed(args.seed)
@@ -139,17 +149,40 @@ class Experiment(BaseExperiment):
         """An update's losses. The latest go into each row of metrics."""
         self.losses = {name: loss.detach() for name, loss in losses.items()}
 
-    def log_partial_models(self, rewards: list[float]) -> None:
+    def count_update(self, *_: object) -> None:
+        """torch calls it after every step of any optimiser."""
+        self.record["updates"] += 1
+
+    def log_partial_models(self, rewards: Iterable[float]) -> None:
         """What discovery has found: the usual reward of each partial model."""
+        rewards = [float(reward) for reward in rewards]
+        self.record["clusters"] |= {f"reward_{k}": reward for k, reward in enumerate(rewards)}
         self.record["summary"] = {"alarm_steps": []} | self.record["summary"] | {"partial_models": len(rewards)}
         if len(rewards) == 1:
             say("exploration found no reward that sets some states apart: carrying on with one model")
         else:
-            say(f"{len(rewards)} partial models, with rewards {', '.join(f'{reward:z.2f}' for reward in rewards)}")
+            say(f"{len(rewards)} partial models, with rewards {', '.join(f'{reward:z.3g}' for reward in rewards)}")
 
-    def log_alarm(self, changed: int) -> None:
-        self.record["summary"].setdefault("alarm_steps", []).append(self.schedule.global_step)
-        say(f"step {self.schedule.global_step:,}: alarm, partial model {changed} has changed")
+    def log_evidence(self, evidence: np.ndarray, lists: Iterable[Sized]) -> None:
+        """Of each partial model. A row of metrics gets its highest evidence since the last row, and its size."""
+        clusters = self.record["clusters"]
+        for k, now, members in zip(
+            range(self.record["summary"]["partial_models"]), evidence.tolist(), lists, strict=False
+        ):
+            clusters[f"evidence_{k}"], clusters[f"size_{k}"] = (
+                max(now, clusters.get(f"evidence_{k}", now)),
+                len(members),
+            )
+            self.record["evidence"] = max(self.record["evidence"], now)
+
+    def log_alarm(self, changed: int | None) -> None:
+        """The partial model that has been cleared, or None for a suspicion that was not confirmed."""
+        step = self.schedule.global_step
+        if changed is None:
+            say(f"step {step:,}: no alarm, since the random steps did not confirm a change")
+        else:
+            self.record["summary"].setdefault("alarm_steps", []).append(step)
+            say(f"step {step:,}: alarm, partial model {changed} has changed")
 
     def require_finite(self) -> None:
         super().require_finite()
@@ -176,10 +209,14 @@ class Experiment(BaseExperiment):
         if self.evaluator.due and (self.losses or self.evaluator.phase_ended):  # not before the first update
             self.switch_to("evaluation")
             self.require_finite()
-            losses = {f"losses/{name}": loss for name, loss in self.record["losses"].items()}
-            evaluation = self.evaluation(self.evaluator.record)
             expect = self.predict_rewards if hasattr(self.agent, "predict_rewards") else None
-            self.track(log_evaluation(self.run, self.evaluator, evaluation, losses, expect))
+            evaluation = self.evaluation(lambda policy: self.evaluator.record(policy, self.record["updates"], expect))
+            logged = {f"{kind}/{name}": x for kind in ("losses", "clusters") for name, x in self.record[kind].items()}
+            self.track(log_evaluation(self.run, self.evaluator, evaluation, logged, expect))
+            self.record["clusters"] = {name: x for name, x in self.record["clusters"].items() if "evidence" not in name}
+        if self.schedule.phase_ends == [self.schedule.global_step] and not (self.run.folder / FIRST_PHASE).exists():
+            self.save()
+            self.run.copy(self.run.folder / CHECKPOINT, FIRST_PHASE)
 
     def parts(self) -> dict[str, Any]:
         return {"schedule": self.schedule, "evaluator": self.evaluator}
@@ -199,7 +236,7 @@ class Experiment(BaseExperiment):
         """With `quick`, the random steps take about a tenth of the time, and the updates after them up to half."""
         args, step = self.args, self.schedule.global_step
         random = min(1, step / args.random_steps)
-        rest = max(0, step - args.random_steps) / (args.phase1_steps + args.phase2_steps - args.random_steps)
+        rest = max(0, step - args.random_steps) / (self.schedule.total_steps - args.random_steps)
         share = 0.5 * args.random_steps / args.phase1_steps
         return share * (0.2 * random + 0.8 * (1 if rest > 0.01 else self.record["pretraining"])) + (
             1 - share

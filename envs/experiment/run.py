@@ -15,7 +15,7 @@ import uuid
 import zipfile
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
@@ -26,15 +26,16 @@ from PIL import Image
 
 from envs.errors import UserError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ROOT = Path(__file__).parents[2]
 LOCK = ".lock"
 CONFIG, METRICS, SUMMARY, CHECKPOINT = "config.json", "metrics.jsonl", "summary.json", "checkpoint.pt"
+FIRST_PHASE = "phase1.pt"  # the checkpoint as it was when that phase ended
 
 # Flags that say where and how to run, not what to compute. They may change when a run is resumed.
 LAUNCH_FLAGS = frozenset(
     "run_dir evaluate device threads compile track wandb_project_name wandb_entity capture_video "  # noqa: SIM905
-    "checkpoint_seconds replay_on_disk matmul_precision".split()
+    "from_run checkpoint_seconds replay_on_disk matmul_precision".split()
 )
 
 
@@ -57,6 +58,16 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}. What was saved before is intact") from None
+
+
+@contextmanager
+def open_archive(path: Path) -> Iterator[Any]:
+    """Open one of a run's zip files (a checkpoint, an .npz) once its checksums agree. torch ignores them."""
+    with reading(path), path.open("rb") as file:
+        if member := zipfile.ZipFile(file).testzip():
+            raise zipfile.BadZipFile(f"wrong checksum in {member}")
+        file.seek(0)
+        yield file
 
 
 def script_digest(algo: str) -> str | None:
@@ -101,6 +112,37 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
         return [json.loads(line) for line in (folder / METRICS).read_bytes().split(b"\n")[:-1]]
 
 
+def change_steps(summary: Mapping[str, Any]) -> list[int]:
+    """Those at which a finished run's rewards changed. Formats 1 and 2 recorded only `switch_step`."""
+    return [change["step"] for change in summary.get("changes", [])] or [*filter(None, [summary.get("switch_step")])]
+
+
+def as_flags(settings: Mapping[str, Any]) -> str:
+    """Settings as they would be typed."""
+
+    def short(value: Any) -> str:
+        if isinstance(value, list):
+            return ",".join(map(short, value))
+        brief = isinstance(value, float) or (isinstance(value, int) and value >= 1e9)
+        return f"{value:g}" if brief and float(f"{value:g}") == value else str(value)
+
+    words = []
+    for name, value in settings.items():
+        values = [] if isinstance(value, bool) else value if isinstance(value, list) else [value]
+        words += [f"--{'no-' * (value is False)}{name.replace('_', '-')}", *map(short, values)]
+    return " ".join(words)
+
+
+def differences(saved: Mapping[str, Any], asked: Mapping[str, Any]) -> str:
+    """Names the saved settings that others contradict, if there are any."""
+    asked = json.loads(json.dumps(asked))  # as they would be read back
+    return ", ".join(
+        f"{as_flags({name: value})} (not {as_flags({name: asked[name]}).split(' ', 1)[-1]})"
+        for name, value in saved.items()
+        if asked.get(name, value) != value
+    )
+
+
 def wandb_group(algo: str, settings: Mapping[str, Any]) -> str:
     names = ("env", "setup") if "setup" in settings else ("agent", "env_epsilon", "planning_steps")
     return "/".join([algo, *(str(settings[name]) for name in names)])
@@ -120,22 +162,18 @@ class Run:
         self.lap_started, self.laps = self.started, Counter[str]()
         self.lap_totals: dict[str, float] = defaultdict(float)
         self.latest_laps: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=1000))
+        self.parent: dict[str, Any] | None = None  # the run whose first phase a new one takes over
         self._check_folder()
 
     def _check_folder(self) -> None:
         if config := read_config(self.folder):
             if config["algo"] != self.algo:
                 raise UserError(f"{self.folder} holds a run of {config['algo']}: choose another --run-dir")
-            asked = json.loads(json.dumps(self.settings))  # as they would be read back
+            asked = dict(self.settings)
             if self.flags.get("evaluate"):  # a saved run may be scored on other episodes
                 del asked["seed"], asked["final_episodes"]
-            changes = [
-                f"--{name.replace('_', '-')} {value} (not {asked[name]})"
-                for name, value in config["settings"].items()
-                if asked.get(name, value) != value
-            ]
-            if changes:
-                raise UserError(f"{self.folder} was made with other settings: {', '.join(changes)}")
+            if changes := differences(config["settings"], asked):
+                raise UserError(f"{self.folder} was made with other settings: {changes}")
             self.id = config["id"]
         elif any((self.folder / name).exists() for name in (METRICS, SUMMARY, CHECKPOINT)):
             raise UserError(f"{self.folder} holds results but no {CONFIG}: choose another --run-dir")
@@ -153,7 +191,8 @@ class Run:
         if not (self.folder / CONFIG).exists():
             launch = {name: self.flags[name] for name in sorted(LAUNCH_FLAGS & set(self.flags))}
             config = {"format_version": FORMAT_VERSION, "algo": self.algo, "id": self.id, "settings": self.settings}
-            origin = {"commit": _commit(), "script_digest": self.script_digest, "versions": _versions()}
+            origin: dict[str, Any] = {"commit": _commit(), "script_digest": self.script_digest, "versions": _versions()}
+            origin |= {"parent": self.parent} if self.parent else {}
             self._write_json(CONFIG, {**config, "launch": launch, **origin})
         self.metrics = (self.folder / METRICS).open("ab", buffering=0)
         return self
@@ -205,11 +244,13 @@ class Run:
 
     def log(self, global_step: int, metrics: Mapping[str, float]) -> dict[str, Any]:
         row = {"global_step": global_step, **metrics}
-        line = json.dumps(row).encode() + b"\n"
-        with writing(self.folder / METRICS):
-            while line:  # a disk that is nearly full takes part of it, and refuses the rest
-                line = line[self.metrics.write(line) :]
+        self.append(json.dumps(row).encode() + b"\n")
         return row
+
+    def append(self, lines: bytes) -> None:
+        with writing(self.folder / METRICS):
+            while lines:  # a disk that is nearly full takes a part, and refuses the rest
+                lines = lines[self.metrics.write(lines) :]
 
     def finish(self, summary: Mapping[str, Any]) -> None:
         costs = {name: round(cost, 2) for name, cost in self.costs.items()}
@@ -238,14 +279,14 @@ class Run:
         if name == CHECKPOINT:
             self.saved_at = time.monotonic()
 
-    @contextmanager
-    def archive(self, name: str) -> Iterator[Any]:
-        """Open one of the run's zip files (a checkpoint, an .npz) once its checksums agree. torch ignores them."""
-        with reading(self.folder / name), (self.folder / name).open("rb") as file:
-            if member := zipfile.ZipFile(file).testzip():
-                raise zipfile.BadZipFile(f"wrong checksum in {member}")
-            file.seek(0)
-            yield file
+    def copy(self, source: Path, name: str) -> None:
+        with reading(source):
+            contents = source.read_bytes()
+        with self.replacing(name) as file:
+            file.write(contents)
+
+    def archive(self, name: str) -> AbstractContextManager[Any]:
+        return open_archive(self.folder / name)
 
     def zeros_on_disk(self, shape: tuple[int, ...], dtype: type) -> np.ndarray:
         """An array in a scratch file of the folder. The file has no name, so it goes with the process."""

@@ -1,4 +1,4 @@
-"""The pixel agents' replay, discovery and alarm. PlaNet's are the same code."""
+"""The pixel agents' replay, and what follows an alarm. PlaNet's are the same code."""
 
 import copy
 from collections import Counter
@@ -6,15 +6,13 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from conftest import CPU, frames_context, play, settings
+from conftest import frames_context, play, settings
 from hypothesis import given
 from hypothesis import strategies as st
 
 from algos import dreamer_pm_scimp as dreamer
 from algos import dreamer_reg
-from envs.domains.reacher.env import ReacherLoCA
-from envs.domains.reacher.scene import REWARD_RADIUS, TARGETS, fingertip
-from envs.experiment.loca import Transitions, shrink
+from envs.experiment.loca import Transitions
 
 UNASSIGNED, NAME = dreamer.UNASSIGNED, "dreamer_pm_scimp"
 
@@ -69,6 +67,13 @@ def test_every_list_gets_an_equal_share_however_short():
     assert (rows[:, env[0] == 1] == 77).any(0).all()
 
 
+def test_clearing_a_list_takes_back_the_transitions_that_raised_the_alarm():
+    replay = filled_replay(together(5), lambda row: [0, 1, row % 2], sequence_length=2)
+    replay.clear(1, since=9)
+    assert [list(members) for members in replay.lists[:2]] == [[3, 6, 8], []]
+    assert replay.unclassified().tolist() == [*range(9, 15)] and replay.labels[[4, 5, 7]].tolist() == [UNASSIGNED] * 3
+
+
 def test_the_opening_share_comes_from_the_start_of_episodes():
     replay = filled_replay(
         together(100, 100), lambda row: [0 if row == 60 else UNASSIGNED] * 3, opening_share=0.25, batch_size=40
@@ -99,74 +104,7 @@ def test_a_state_depends_on_the_action_in_its_own_row_and_on_none_later():
     assert gradient.flatten(1).any(1).tolist() == [True, True, False, False]
 
 
-# --------------------------------------------------------------------------------------------------------- Discovery
-
-
-def frames_at(angles):
-    env = ReacherLoCA(len(angles))
-    return shrink(env.reset(options={"state": np.hstack([angles, 0 * angles])})[0], 16, 1)
-
-
-def poses_at(points, rng):
-    wrist = rng.choice([-2, 2], len(points)) * np.arccos(np.abs(points) / 0.24)
-    return np.stack([np.angle(points) - wrist / 2, wrist], 1)
-
-
-class World:
-    """Random poses in a Reacher whose regions pay what a test chooses, and a partition learned from them."""
-
-    REGIONS = np.array([*TARGETS, 0.15 * np.exp(0.75j * np.pi)])
-
-    def __init__(self, pays, noise):
-        torch.manual_seed(0)
-        self.noise, self.rng = noise, np.random.default_rng(0)
-        self.args = smoke(embedding_updates=600, classifier_updates=500)
-        self.partition = dreamer.Partition(self.args, CPU)
-        self.angles = self.rng.uniform([-np.pi, -2.8], [np.pi, 2.8], (8000, 2))
-        self.frames = frames_at(self.angles)
-        self.centre = self.frames.mean(0)
-        self.discover(pays, np.full(8000, UNASSIGNED), keep_ids=False)
-
-    def pixels(self, frames):
-        return torch.tensor(frames - self.centre).float() / 64
-
-    def rewards(self, angles, pays):
-        inside = np.abs(fingertip(angles)[:, None] - self.REGIONS) <= REWARD_RADIUS
-        return (inside @ pays + self.rng.normal(0, self.noise, len(angles))).astype(np.float32)
-
-    def discover(self, pays, labels, keep_ids):
-        self.paid = self.rewards(self.angles, pays)
-        self.partition.discover(lambda steps: self.pixels(self.frames[steps]), self.paid, labels, keep_ids, self.rng)
-
-    @property
-    def levels(self):
-        return self.partition.rewards.tolist()
-
-    @torch.no_grad()
-    def first_alarm(self, angles, pays, calls):
-        """Show the detector these poses again and again. Returns the call that raised an alarm, and its cluster."""
-        detector = dreamer.Detector(self.args, CPU)
-        embedded = self.partition.embedding(self.pixels(frames_at(angles)))
-        for call in range(1, calls + 1):
-            rewards = torch.from_numpy(self.rewards(angles, pays))
-            labels = self.partition.classify(embedded, rewards)
-            if (changed := detector.changed_cluster(self.partition, embedded, rewards, labels)) is not None:
-                return call, changed
-        return None
-
-
-@pytest.fixture(scope="module", params=[0, 0.5], ids=["exact", "noisy"])
-def world(request):
-    return World([4, 2, 0], request.param)
-
-
-def test_discovery_finds_the_three_regions(world):
-    assert world.levels == pytest.approx([0, 2, 4], abs=0.25)
-    assert world.partition.deviations[:3].tolist() == pytest.approx([max(world.noise, 0.1)] * 3, abs=0.15)
-
-
-def test_discovery_finds_four_where_there_are_four():
-    assert World([4, 2, 6], 0.5).levels == pytest.approx([0, 2, 4, 6], abs=0.25)
+# ---------------------------------------------------------------------------------------------------- Partial models
 
 
 @pytest.mark.parametrize("setup", ["loca", "loca1"])
@@ -180,44 +118,11 @@ def test_with_no_reward_the_agent_says_so_and_trains_one_model(setup, capsys):
     assert len(agent.partition.centres) == 1 and agent.behaviour.updates > 5 and agent.changed is None
 
 
-def test_discovery_after_a_change_keeps_the_ids(world):
-    world = copy.deepcopy(world)
-    labels = (np.abs(fingertip(world.angles) - TARGETS[1]) <= REWARD_RADIUS).astype(int)
-    labels[np.abs(fingertip(world.angles) - TARGETS[0]) <= 0.1] = UNASSIGNED  # the zone has been explored again
-    world.discover([1, 2, 0], labels, keep_ids=True)
-    assert world.levels == pytest.approx([0, 2, 1], abs=0.25)
-
-
-@pytest.mark.parametrize(("target", "pays", "cluster"), [(0, [1, 2, 0], 2), (0, [40, 2, 0], 2), (1, [4, -2, 0], 1)])
-def test_a_change_raises_an_alarm_on_its_cluster(world, target, pays, cluster):
-    angles = poses_at(TARGETS[target] + 0.02 * np.exp(1j * np.arange(16)), world.rng)
-    _, changed = world.first_alarm(angles, pays, calls=20)
-    assert changed == cluster
-
-
-def test_no_alarm_without_a_change(world):
-    assert world.first_alarm(world.angles[:500], [4, 2, 0], calls=400) is None
-
-
-@pytest.mark.parametrize("radius", [0.0599, 0.0601, 0.065])
-def test_no_alarm_with_the_fingertip_parked_on_t1s_boundary(world, radius):
-    for bearing in np.linspace(0, 2 * np.pi, 12, endpoint=False):
-        parked = poses_at(TARGETS[:1] + radius * np.exp(1j * bearing), world.rng).repeat(16, 0)
-        assert world.first_alarm(parked, [4, 2, 0], calls=250) is None
-
-
-def test_a_known_reward_is_no_evidence_even_in_the_middle_of_the_wrong_cluster(world):
-    assert world.first_alarm(poses_at(TARGETS[:1].repeat(16), world.rng), [0, 2, 0], calls=1000) is None
-
-
-# ----------------------------------------------------------------------------------------------------- After an alarm
-
-
 def test_an_alarm_clears_one_list_and_then_one_head_is_all_that_changes_in_the_model():
     def keep_a_copy(experiment):
-        if (agent := experiment.agent).changed is None:
-            before["labels"] = agent.replay.labels[: agent.replay.size].copy()
-        elif "model" not in before:
+        if not experiment.schedule.phase_ends:
+            before["labels"] = experiment.agent.replay.labels[: experiment.agent.replay.size].copy()
+        elif (agent := experiment.agent).changed is None:
             before.update(model=copy.deepcopy(agent.model.state_dict()), actor=agent.behaviour.actor)
 
     before = {}
@@ -253,7 +158,7 @@ def test_the_paper_preset_builds_acts_and_updates(name):
         before.setdefault("decoder", copy.deepcopy(experiment.agent.model.decoder.state_dict()))
 
     flags = "--preset paper --renderer builtin --threads 1 --random-steps 400 --phase1-steps 412 --phase2-steps 0"
-    flags += " --pretrain-updates 0 --embedding-updates 2 --classifier-updates 2 --batch-size 2 --sequence-length 3"
+    flags += " --pretrain-updates 0 --embedding-updates 2 --batch-size 2 --sequence-length 3"
     before = {}
     model = play(name, flags + " --iterations 1 --candidates 100" * (name != NAME), keep_a_copy).agent.model
     assert model.state_size == 200 + (32 * 32 if name == NAME else 30)

@@ -61,7 +61,9 @@ def test_a_head_learns_only_from_its_own_steps():
 
 def test_contrastive_loss_by_hand():
     # Points 0 and 1 are alike, at squared distance 1, and are 9 and 4 from point 3, which is like no other.
-    loss = dreamer.contrastive_loss(tensor([[0.0], [1], [3]]), tensor([0, 0.1, 4]), dreamer.Args(beta=10, negatives=2))
+    loss = dreamer.contrastive_loss(
+        tensor([[0.0], [1], [3]]), tensor([0, 0.1, 4]), 0.6, dreamer.Args(beta=10, negatives=2)
+    )
     third = np.mean([(10 - 9 - 9) ** 2, (10 - 9 - 4) ** 2, (10 - 4 - 9) ** 2, (10 - 4 - 4) ** 2])  # each draw of two
     assert loss.item() == pytest.approx((1 + (10 - 18) ** 2 + 1 + (10 - 8) ** 2 + third) / 3)
 

@@ -25,7 +25,7 @@ def alarms(experiment):
 
 
 def cluster_rewards(agent):
-    return agent.partition.rewards[: agent.partition.count].tolist()
+    return (agent.partition.rewards * agent.reward_unit).tolist()
 
 
 # ------------------------------------------------------------------------------------------------------------ Replay
@@ -130,7 +130,8 @@ def test_a_transition_trains_its_own_head_and_no_other():
 
 # ---------------------------------------------------------------------------------------------------- Partial models
 
-NO_LEARNING = "--preset quick --phase1-steps 1e6 --train-every 1e9 --pretrain-rounds 0 --refit-rounds 0 --epsilon 1"
+NO_LEARNING = "--preset quick --phase1-steps 1e6 --train-every 1e9 --pretrain-rounds 0 --epsilon 1"
+NO_LEARNING += " --refit-rounds 0 --burst-rounds 0"
 
 
 @pytest.mark.parametrize("setup", ["loca", "loca1"])
@@ -178,23 +179,23 @@ def test_under_noise_each_of_two_changes_is_caught_within_20_visits_and_ids_are_
     )
     expected = [(None, [0, 2, 4]), (2, [0, 2, 1]), (1, [0, 5, 1])]
     assert found == [(changed, pytest.approx(rewards, abs=0.25)) for changed, rewards in expected]
-    assert 8 <= visits[0] <= 20 and 8 <= visits[1] <= 20
+    assert 12 <= visits[0] <= 20 and 12 <= visits[1] <= 20
 
 
-def test_a_cleared_model_gets_data_even_if_discovery_merges_it_with_another():
-    def merge(experiment):
-        if (agent := experiment.agent).changed is not None:
-            agent.partition.discover = lambda *_: agent.partition.centres[2].fill_(1e6)
-            return experiment.loop == "learning"
+@pytest.mark.parametrize("name", PARTIAL)
+def test_regions_with_one_reward_stay_apart_and_a_later_change_finds_its_model(name):
+    flags = f"--env {ROOM} --rewards 4,2 2,2 2,6 0,6 --later-starts anywhere --phase2-steps 15000 --train-every 1e9"
+    experiment = play(name, f"{flags} --epsilon 1 --alarm-random-steps 0")
+    agent = experiment.agent
+    assert alarms(experiment) == 3 and cluster_rewards(agent) == [0, 6, 0]
+    for members, terminated, reward in zip(agent.replay.lists, [False, True, True], [0, 6, 0], strict=False):
+        assert set(agent.replay.rows[np.array(members)][["terminated", "reward"]].tolist()) == {(terminated, reward)}
 
-    assert play(PARTIAL[0], f"--env {ROOM}", merge).agent.replay.lists[2]
 
-
-def test_evidence_by_hand():
-    detector = scimp.Detector(scimp.Args(alarm_threshold=3))
-    assert detector.changed_cluster(np.array([0, 1, 1, 1, 1, 0]), np.array([0, 1, 1, 0, 1, 1], bool)) is None
-    assert detector.evidence[:2] == [1, 2]
-    assert detector.changed_cluster(np.array([1]), np.array([True])) == 1 and not any(detector.evidence)
+def test_with_detection_off_the_new_rewards_are_still_learned_from():
+    agent = play(PARTIAL[0], f"--env {ROOM} --alarm-threshold 1e15").agent
+    assert agent.changed is None and sum(map(len, agent.replay.lists)) == agent.replay.size
+    assert set(agent.replay.rows[np.array(agent.replay.lists[2])]["reward"]) == {4, 1}
 
 
 @pytest.mark.parametrize(("name", "learning"), [(PARTIAL[0], "0.reward_heads.2."), (PARTIAL[1], "2.")])
@@ -224,7 +225,7 @@ def test_the_paper_preset_builds_acts_and_updates(name, env):
 
     flags = f"--preset paper --env {env} --threads 1 --random-steps 100 --phase1-steps 102 --phase2-steps 0"
     flags += " --batch-size 4 --planning-starts 4 --planning-batch-size 4"
-    flags += " --embedding-updates 1" * (name != "dyna_q_reg") + " --classifier-updates 2" * (name in PARTIAL)
+    flags += " --embedding-updates 1" * (name != "dyna_q_reg")
     before = {}
     agent = play(name, flags, keep_a_copy).agent
     assert agent.planning_rounds == 2

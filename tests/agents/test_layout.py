@@ -19,8 +19,10 @@ CONTRIBUTIONS = {
     "Agent.reward", "Agent.with_hard_examples", "Agent.learn_model",
     "Agent.predict", "Agent.plan", "Agent.predict_rewards",
 }  # fmt: skip
-PIXEL_PARTS = "Replay.", "Partition.", "Detector.", "Agent.discover", "k_means", "denoise"
+PIXEL_PARTS = "Replay.", "Agent.discover"
 COMMON_PARTS = "LocalBuffer.", "locality_loss", "contrastive_loss", "draw_evenly", "fit", "compiled"
+COMMON_PARTS += "Partition.", "Detector.", "choose_clusters", "usual_reward", "denoise", "robust_std", "Replay.clear"
+COMMON_PARTS += "MAX_PARTIAL", "MIN_DEVIATION", "USUAL_DEVIATIONS", "EMBEDDING_NATS", "CORE", "EPISODE_VOTES"
 
 
 def parsed(name):
@@ -50,7 +52,9 @@ def test_a_script_imports_only_envs_from_the_project(script):
 def test_learning_code_names_nothing_privileged(script):
     secret = {"phase", "phase_ends", "phase1_steps", "phase2_steps", "global_step", "setup", "schedule", "unwrapped"}
     secret |= {"true_return", "trapped", "angles", "in_zone", "fingertip", "evaluator", "record", "progress"}
+    secret |= {"later_starts", "task", "pays", "first_eval"}
     for name, node in definitions(script):
+        assert "args.rewards" not in ast.unparse(node)
         assert not {getattr(part, "id", None) or getattr(part, "attr", None) for part in ast.walk(node)} & secret, name
 
 

@@ -76,12 +76,12 @@ gym.register("Slider-v0", vector_entry_point=Slider)
 gym.register("Corridor-v0", vector_entry_point=Corridor)
 SHORT = """--frame-size 8 --random-steps 8000 --phase1-steps 14000 --phase2-steps 3000 --train-every 128 --width 32
 --joint-width 32 --input-gain 1 --pretrain-rounds 30 --planning-starts 32 --planning-updates 8
---planning-batch-size 32 --batch-size 64 --average-rate 0.2 --eval-every 1e6 --final-episodes 32"""
+--planning-batch-size 32 --batch-size 64 --average-rate 0.2 --eval-every 1e6 --first-eval 1e6 --final-episodes 32"""
 
 
 @pytest.mark.parametrize(
     ("script", "flags", "verdict"),
-    [("dyna_q_pm_scimp", "--alarm-random-steps 128", "adaptive"), ("dyna_q_reg", "", "non-adaptive")],
+    [("dyna_q_pm_scimp", "--alarm-random-steps 128 --burst-rounds 20", "adaptive"), ("dyna_q_reg", "", "non-adaptive")],
 )
 def test_with_dyna_q_partial_models_adapt_and_reg_does_not(script, flags, verdict, tmp_path, monkeypatch):
     monkeypatch.setitem(ENVIRONMENT_IDS, ROOM, "Corridor-v0")
@@ -90,14 +90,14 @@ def test_with_dyna_q_partial_models_adapt_and_reg_does_not(script, flags, verdic
 
 
 SMALL = """--action-repeat 1 --frame-size 8 --random-steps 6400 --phase1-steps 8000 --phase2-steps 2400 --train-every 16
---pretrain-updates 300 --eval-every 1e6 --final-episodes 32 --coder-width 32 --recurrent-size 32 --latents 6 --width 32
---sequence-length 5 --horizon 4 --model-lr 4e-3 --embedding-updates 200 --classifier-updates 200
+--pretrain-updates 300 --eval-every 1e6 --first-eval 1e6 --final-episodes 32 --coder-width 32 --recurrent-size 32
+--latents 6 --width 32 --sequence-length 5 --horizon 4 --model-lr 4e-3 --embedding-updates 200
 --alarm-random-steps 400 --refit-updates 60"""
 
 
 @pytest.mark.parametrize(
     ("script", "flags"),
-    [("dreamer_pm_scimp", "--classes 6 --actor-lr 4e-3"), ("planet_pm_scimp", "--candidates 100")],
+    [("dreamer_pm_scimp", "--classes 6 --actor-lr 4e-3 --burst-updates 100"), ("planet_pm_scimp", "--candidates 100")],
 )
 def test_a_pixel_agent_learns_a_small_task_and_adapts(script, flags, tmp_path, monkeypatch):
     monkeypatch.setitem(ENVIRONMENT_IDS, ARM, "Slider-v0")

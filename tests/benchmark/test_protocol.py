@@ -60,7 +60,9 @@ def test_the_evaluator_scores_each_phase_at_its_end_on_more_episodes(phase2):
         observations = schedule.step(rest(observations))[0]
         if evaluator.due:
             done[schedule.global_step] = evaluator.record(rest)
-    expected = {1000: (2, True), 1500: (30, True)} | ({2000: (2, False), 3000: (30, False)} if phase2 else {})
+    expected = {1000: (2, True), 1500: (30, True)} | (
+        {1900: (2, False), 2000: (2, False), 2300: (2, False), 3000: (30, False)} if phase2 else {}
+    )
     assert {step: (len(each.returns), each.optimal_returns.min() > 3000) for step, each in done.items()} == expected
     assert evaluator.summary() == {
         "phase1_score": done[1500].score,
@@ -68,6 +70,11 @@ def test_the_evaluator_scores_each_phase_at_its_end_on_more_episodes(phase2):
         "verdict": "no-assessment",
         "steps_to_adapt": None,
         "switch_step": 1500 if phase2 else None,
+        "phase_returns": [done[end].returns.mean() for end in schedule.phase_ends],
+        "phase_scores": [done[end].score for end in schedule.phase_ends],
+        "changes": [{"step": 1500, "steps_to_adapt": None, "updates_to_adapt": None, "steps_to_right_model": None}][
+            :phase2
+        ],
     }
 
 
@@ -77,7 +84,8 @@ def test_the_evaluator_scores_each_phase_at_its_end_on_more_episodes(phase2):
         ((0.9, 0.9), "adaptive"),
         ((0.9, 0.899), "non-adaptive"),
         ((0.899, 1.0), "no-assessment"),
-        ((1.0, None), "no-assessment"),
+        ((1.0, 1.0, 0.5, 1.0), "non-adaptive"),
+        ((1.0,), "no-assessment"),
     ],
 )
 def test_verdict(scores, expected):

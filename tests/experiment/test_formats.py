@@ -56,7 +56,9 @@ def test_a_finished_run_is_reported_and_resumes_whole(version, script, tmp_path,
     (folder / "summary.json").unlink()  # as if it had been killed just after its last checkpoint
     launch(script, "--run-dir", folder)
     assert "resuming at step" in capsys.readouterr().out and read_metrics(folder) == rows
-    assert read_summary(folder) | dict.fromkeys(COSTS) == summary | dict.fromkeys(COSTS)
+    again = read_summary(folder)
+    assert {name: again[name] for name in summary if name not in COSTS}.items() <= summary.items()
+    assert script == TMAZE or again["phase_returns"][-1] == rows[-1]["eval/episodic_return"]
     assert script == TMAZE or evaluated(script, folder, capsys) == score
 
 
@@ -87,6 +89,17 @@ def test_an_unfinished_run_of_format_1_gets_its_score_and_resumes_to_its_end(nam
         used = replay.starting_at(agent.buffer.remembered()) if "lofo" in script else np.arange(replay.size)
         assert agent.frames(used).flatten(-3).add(agent.mean_frame.flatten() / 64).amax(-1).min() > 1  # none is blank
         np.testing.assert_array_equal(replay.actions[used].any(-1), replay.times[used] > 0)
+
+
+@pytest.mark.parametrize("script", ["dyna_q_pm_scimp", "dreamer_pm_scimp"])
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_migrated_partition_classifies_its_lists_as_they_are(version, script, tmp_path, agents):
+    ((folder := unpack(version, script, tmp_path)) / "summary.json").unlink()
+    launch(script, "--run-dir", folder)
+    (agent,) = agents
+    indices = np.concatenate(agent.replay.lists).astype(int)
+    labels, votes = agent.partition.classify(*agent.embed(indices))
+    assert len(set(labels)) > 1 and (labels == agent.replay.labels[indices]).mean() > 0.98 and votes.mean() < -0.1
 
 
 def test_a_migrated_run_keeps_its_optimisers_and_can_be_stopped_again(tmp_path, monkeypatch, agents):

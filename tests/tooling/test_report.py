@@ -36,7 +36,8 @@ def clone(finished, tmp_path):
             "settings": config["settings"] | settings | {"seed": seed},
         }
         if score is not None:
-            summary["phase2_score"] = rows[-1]["eval/score"] = rows[-1]["eval/episodic_return"] = score
+            summary["phase2_score"] = summary["phase_scores"][1] = score
+            rows[-1]["eval/score"] = rows[-1]["eval/episodic_return"] = score
         (folder / "config.json").write_text(json.dumps(config))
         (folder / "summary.json").write_text(json.dumps(summary))
         (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

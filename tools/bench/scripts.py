@@ -21,7 +21,7 @@ from tools.report import records
 # Random steps that show a partial-model agent every region, and a discovery that is over in seconds
 RANDOM_STEPS = {"mountaincar-loca": 100_000, "minigrid-loca": 10_000, "reacher-loca": 32_000}
 SHORT_DISCOVERY = {"embedding_updates": 300, "embedding_lr": 3e-3, "negatives": 1, "beta": 1.0}
-SHORT_DISCOVERY |= {"embedding_cnn_depth": 0, "embedding_width": 64, "classifier_updates": 300}
+SHORT_DISCOVERY |= {"embedding_cnn_depth": 0, "embedding_width": 64}
 
 
 @dataclass

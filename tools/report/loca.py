@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
+from envs.experiment.run import change_steps
 from tools import style
 from tools.report.records import Record, group, interval
 
@@ -44,30 +45,32 @@ def comparisons(records: list[Record]) -> dict[tuple[str, ...], list[Experiment]
 
 def phases(runs: Experiment, name: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each phase's steps, and a curve's values there, [run, step]. Seeds are evaluated a few steps apart."""
-    for second in (False, True):
+    for earlier in range(len(runs[0].scores)):
         parts = []
         for run in runs:
             steps = np.array(run.curve["steps"])
-            inside = (steps > (run.summary["switch_step"] or np.inf)) == second
+            inside = np.searchsorted(change_steps(run.summary), steps) == earlier
             parts.append((steps[inside], np.array(run.curve[name])[inside]))
         if len(parts[0][0]):
             yield parts[0][0], np.array([np.interp(parts[0][0], *part) for part in parts])
 
 
-def draw_optima(axes: Axes, pooled: list[Record]) -> float:
-    """Each phase's optimum, and the switch, for every schedule among the runs. Returns the highest optimum."""
-    schedules = group(pooled, lambda run: (run.settings["phase1_steps"], run.settings["phase2_steps"]))
+def draw_optima(axes: Axes, pooled: list[Record]) -> list[float]:
+    """Each phase's optimum, and the switch, for every schedule among the runs. Returns the optima."""
+    schedules = group(
+        pooled, lambda run: str([run.settings.get(name) for name in ("phase1_steps", "phase2_steps", "rewards")])
+    )
     levels: list[float] = []
-    for index, runs in enumerate(schedules.values()):
+    for runs in schedules.values():
         start = None
         for steps, values in phases(runs, "optimum"):
             label = "optimum" * (not levels)
             levels.append(values.mean())
             axes.hlines(levels[-1], start or steps[0], steps[-1], "black", linewidth=1, label=label)
             if start:
-                axes.axvline(start, color="grey", linestyle=":", linewidth=1, label="switch" * (index == 0))
+                axes.axvline(start, color="grey", linestyle=":", linewidth=1, label="switch" * (len(levels) == 2))
             start = steps[-1]
-    return max(levels)
+    return levels
 
 
 def draw_curves(axes: Axes, compared: list[Experiment]) -> None:
@@ -77,10 +80,12 @@ def draw_curves(axes: Axes, compared: list[Experiment]) -> None:
         colour = style.agent(runs[0])[2]
         style.band(axes, steps, *interval(values), runs[0], seen[colour], f"{style.label(runs[0])} (n={len(runs)})")
         seen[colour] += 1
-    top = draw_optima(axes, [run for runs in compared for run in runs])
+    pooled = [run for runs in compared for run in runs]
+    levels = [0, *draw_optima(axes, pooled), *(min(run.curve["return"]) for run in pooled)]
+    margin = np.ptp(levels) or 1
     _, setup, family, env = place(compared[0][0])
     axes.set(title=f"{family}, {env}, {setup}", xlabel="environment steps", ylabel="evaluation return")
-    axes.set_ylim(-0.02 * top, 1.1 * top)  # a curve at 0 must not hide behind the axis
+    axes.set_ylim(min(levels) - 0.02 * margin, max(levels) + 0.1 * margin)  # a curve at 0 must not hide behind the axis
     axes.locator_params("x", nbins=5)
     axes.legend(
         loc="upper center",
@@ -162,7 +167,8 @@ def map_figures(shown: list[tuple[Record, dict[str, np.ndarray]]]) -> Iterator[t
 def summary_table(compared: list[Experiment]) -> str:
     def row(runs: Experiment) -> list[str]:
         def values(name: str) -> list[float]:
-            return [run.summary[name] for run in runs if run.summary.get(name) is not None]
+            summaries = (run.summary | (run.summary.get("changes") or [{}])[0] for run in runs)
+            return [summary[name] for summary in summaries if summary.get(name) is not None]
 
         def mean(name: str, layout: str, factor: float = 1) -> str:
             found = values(name)
@@ -172,9 +178,9 @@ def summary_table(compared: list[Experiment]) -> str:
                 else "none"
             )
 
-        scores = [
-            style.plus_minus(*interval(each), 2) if (each := values(f"phase{n}_score")) else "none" for n in (1, 2)
-        ]
+        first, *later = (
+            style.plus_minus(*interval(each), 2) for each in zip(*(run.scores for run in runs), strict=True)
+        )
         verdicts = ", ".join(
             f"{count} {name}" for name, count in sorted(Counter(run.summary["verdict"] for run in runs).items())
         )
@@ -185,21 +191,23 @@ def summary_table(compared: list[Experiment]) -> str:
             env,
             f"{family} {style.label(runs[0])}",
             str(len(runs)),
-            *scores,
+            first,
+            ", ".join(later) or "none",
             verdicts,
-            mean("steps_to_adapt", ",.0f"),
+            *(mean(name, ",.0f") for name in ("steps_to_adapt", "updates_to_adapt", "steps_to_right_model")),
             *costs,
         ]
 
-    header = "Setup,Environment,Agent,Seeds,Phase 1,Phase 2,Verdicts,Steps to adapt,Minutes,CPU minutes,GB".split(",")  # noqa: SIM905
-    return style.table(header, map(row, compared))
+    header = "Setup,Environment,Agent,Seeds,Phase 1,Later phases,Verdicts,Steps to adapt,Updates to adapt,"
+    header += "Steps to a right model,Minutes,CPU minutes,GB"
+    return style.table(header.split(","), map(row, compared))
 
 
 def sections(records: list[Record], shown: list[tuple[Record, dict]]) -> Iterator[str | tuple[str, Figure]]:
     yield "## Partial models"
     yield (
-        "Scores are shares of the optimal return. Bands and ± are 95% t intervals over seeds. Steps to adapt is the "
-        "mean over the runs that got there. Curves begin where the first random steps end."
+        "Scores are shares of the optimal return. Bands and ± are 95% t intervals over seeds. Steps and updates are "
+        "for the first change, and are means over the runs that got there. Curves begin after the random steps."
     )
     for preset, compared in group(experiments(records), lambda runs: runs[0].settings["preset"]).items():
         yield f"### With the {style.plain(preset)} preset"

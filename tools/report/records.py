@@ -22,6 +22,7 @@ from envs.experiment.run import (
     LAUNCH_FLAGS,
     METRICS,
     SUMMARY,
+    as_flags,
     read_config,
     read_metrics,
     read_summary,
@@ -65,6 +66,12 @@ class Record:
         return "swap_period" in self.settings
 
     @property
+    def scores(self) -> list[float]:
+        """Of each phase. Formats 1 and 2 recorded only the first two."""
+        two = [self.summary["phase1_score"], self.summary["phase2_score"]]
+        return self.summary.get("phase_scores") or [score for score in two if score is not None]
+
+    @property
     def experiment(self) -> str:
         """The same for runs that differ in nothing but their seed. No others are ever averaged."""
         return json.dumps([self.algo, self.settings | {"seed": None}], sort_keys=True)
@@ -72,7 +79,7 @@ class Record:
     def maps(self) -> dict[str, np.ndarray]:
         """Arrays named `phase1/true` and so on; empty if none were kept."""
         found: dict[str, np.ndarray] = {}
-        for path in [*sorted(self.source.glob("maps/phase?.npz")), *self.source.glob(MAPS)]:
+        for path in [*sorted(self.source.glob("maps/phase*.npz")), *self.source.glob(MAPS)]:
             with reading(path), np.load(path) as file:
                 prefix, phase = (f"{self.id}/", "") if path.name == MAPS else ("", f"{path.stem}/")
                 found |= {phase + name.removeprefix(prefix): file[name] for name in file if name.startswith(prefix)}
@@ -112,18 +119,6 @@ def defaults(algo: str, **chosen: Any) -> dict[str, Any]:
 
 def usual(algo: str, settings: dict[str, Any]) -> dict[str, Any]:
     return defaults(algo, **{name: settings[name] for name in sorted(CHOICES - {"seed"}) if name in settings})
-
-
-def as_flags(settings: dict[str, Any]) -> str:
-    def short(value: Any) -> str:
-        brief = isinstance(value, float) or (isinstance(value, int) and value >= 1e9)
-        return f"{value:g}" if brief and float(f"{value:g}") == value else str(value)
-
-    words = []
-    for name, value in settings.items():
-        values = [] if isinstance(value, bool) else value if isinstance(value, list) else [value]
-        words += [f"--{'no-' * (value is False)}{name.replace('_', '-')}", *map(short, values)]
-    return " ".join(words)
 
 
 def variant(algo: str, settings: dict[str, Any]) -> str:
@@ -169,7 +164,7 @@ def read_run(folder: Path, ignore_edits: bool = False) -> Record:
             record.curve = {"steps": steps[few].tolist()} | {name: rounded(each) for name, each in values.items()}
             return record
         rows = read_metrics(folder)
-        if rows[-1]["eval/score"] != summary["phase2_score" if summary["switch_step"] else "phase1_score"]:
+        if rows[-1]["eval/score"] != record.scores[-1]:
             raise ValueError(f"{METRICS} does not end where {SUMMARY} does")
         row_of(record)  # every column is there
         record.curve = {

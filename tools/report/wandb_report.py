@@ -10,7 +10,7 @@ import wandb_workspaces.reports.v2 as wr
 
 from envs.errors import UserError, short_errors
 from envs.experiment.console import say
-from envs.experiment.run import CONFIG, read_metrics, wandb_group
+from envs.experiment.run import CONFIG, change_steps, read_metrics, wandb_group
 from envs.experiment.tracking import start_tracking, with_media
 from tools import style
 from tools.report import loca, records, tmaze
@@ -20,7 +20,7 @@ from tools.report.records import Record
 def upload(run: Record, project: str, entity: str | None) -> None:
     """What --track would have sent, under the same id. Rows that wandb has already are not sent again."""
     rows = read_metrics(run.source)
-    ends = [run.summary.get("switch_step") or rows[-1]["global_step"], rows[-1]["global_step"]]
+    ends = [*change_steps(run.summary), rows[-1]["global_step"]]
     with start_tracking(run.source, run.id, run.algo, run.settings, project, entity, silent=True) as tracker:
         sent = tracker.summary.get("global_step", 0)
         for row in (row for row in rows if row["global_step"] > sent):

@@ -29,7 +29,7 @@ Renderer = Literal["builtin", "mujoco"]
 class ReacherLoCA(LoCAVectorEnv):
     """The state is the shoulder and wrist angles, then their velocities. Episodes end only by truncation."""
 
-    episode_steps = 1000
+    episode_steps = paying_steps = 1000
     discount = 1.0
     green_t2 = False
     map_axes = Axis("fingertip x", -2 * LINK, 2 * LINK, 36), Axis("fingertip y", -2 * LINK, 2 * LINK, 36)
@@ -42,12 +42,13 @@ class ReacherLoCA(LoCAVectorEnv):
         evaluation: bool = False,
         action_repeat: int = 1,
         renderer: Renderer = "builtin",
+        **changes: Any,
     ) -> None:
         if renderer not in RENDERERS:
             raise UserError(f"renderer must be one of {', '.join(RENDERERS)}, not {renderer!r}")
         self.single_observation_space = Box(0, 255, (SIZE, SIZE, 3), np.uint8)
         self.single_action_space = Box(-1, 1, (2,), np.float32)
-        super().__init__(num_envs, setup, phase, evaluation, action_repeat)
+        super().__init__(num_envs, setup, phase, evaluation, action_repeat, **changes)
         model = build_model(self.green_t2)
         self.physics = Batch(model, num_envs, nthread=1)
         self.angles, self.velocities, self.torques = (self.physics.bind(name) for name in ("qpos", "qvel", "ctrl"))
@@ -74,11 +75,11 @@ class ReacherLoCA(LoCAVectorEnv):
 
     def optimal_returns(self) -> np.ndarray:
         """A lower bound on the optimum: the scripted controller's return, acting on every control step."""
-        twin = ReacherLoCA(self.num_envs, self.setup, self.phase)
+        twin = ReacherLoCA(self.num_envs, self.setup, self.phase, rewards=self.rewards.values())
         twin.np_random = copy.deepcopy(self.np_random)
         twin.reset(options={"state": np.hstack([self.pose, self.velocities])})
         for _ in range(self.episode_steps):
-            twin.advance(scripted_actions(twin.state, self.phase))
+            twin.advance(scripted_actions(twin.state, self.pays))
         return twin.true_return
 
     def survey(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -97,7 +98,7 @@ class ReacherLoCA(LoCAVectorEnv):
     def _draw_starts(self, count: int) -> np.ndarray:
         limits = np.array([np.pi, WRIST_LIMIT])
         poses = self.np_random.uniform(-limits, limits, (count, 2))
-        if self.phase == 2 and not self.evaluation:
+        if self.starts_in_zone:
             poses = poses[in_zone(poses)]
         return np.hstack([poses, np.zeros_like(poses)])
 
