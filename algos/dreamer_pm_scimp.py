@@ -359,13 +359,17 @@ class Replay:
             del members[bisect_left(members, since) :]
 
     def sequences(self, indices: np.ndarray, following: Any) -> np.ndarray:
-        """Indices, [time, batch], of sequences in which so many frames follow each of these, if its episode allows."""
+        """Indices, [time, batch], of sequences in which so many frames follow each of these, if its episode allows.
+
+        An episode that is too short has its first frame repeated, so that the newest rewards can be learned at once.
+        """
         stride, span = self.args.num_envs, self.args.sequence_length - 1
-        ends = indices + stride * np.maximum(following, span - self.times[indices])
+        firsts = indices - stride * self.times[indices]
+        ends = np.maximum(indices + stride * following, firsts + stride * span)
         ends = np.minimum(ends, self.latest()[indices % stride])
-        while (crossing := self.times[ends] < span).any():  # step back to the end of the episode before
+        while (crossing := ends - stride * self.times[ends] > firsts).any():  # step back to the episode before
             ends -= stride * crossing * (self.times[ends] + 1)
-        return ends + stride * np.arange(-span, 1)[:, None]
+        return np.maximum(ends + stride * np.arange(-span, 1)[:, None], firsts)
 
     def sample(self, rng: Generator) -> np.ndarray:
         """Sequences round frames drawn from each list in turn, but for the share from early in episodes."""

@@ -170,6 +170,8 @@ def parse(
     first, _ = tyro.cli(First, args=argv, return_unknown_args=True, add_help=False)
     own, parent = (read_config(folder.expanduser()) if folder else None for folder in (first.run_dir, first.from_run))
     saved: dict[str, Any] = own or {"settings": parent["settings"] if parent else {}, "launch": {}}
+    if not own and saved["settings"].get("phase2_steps") == 0:  # a parent that was made only for its first phase
+        del saved["settings"]["phase2_steps"]
     names = {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
     names -= {"run_dir", "from_run", "evaluate", "device", "compile"}  # these belong to one command, or one machine
     remembered = saved["settings"] if first.evaluate else saved["launch"] | saved["settings"]

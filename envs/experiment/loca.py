@@ -19,7 +19,7 @@ from envs.experiment.console import log_evaluation, say
 from envs.experiment.evaluation import Evaluation, Evaluator, Policy
 from envs.experiment.flags import LoCAArgs
 from envs.experiment.parent import Parent
-from envs.experiment.run import CHECKPOINT, FIRST_PHASE, Run
+from envs.experiment.run import CHECKPOINT, FIRST_PHASE, Run, read_metrics
 from envs.schedule import Schedule
 
 Agent = TypeVar("Agent")
@@ -87,10 +87,11 @@ class Experiment(BaseExperiment):
         actions, capacity = int(getattr(space, "n", 0) or math.prod(space.shape or ())), self.schedule.max_observations
         rng = np.random.default_rng([args.seed, 0, 1])  # a stream apart from the environment's
         context = Context(self.observations.shape[1:], actions, self.device, capacity * args.num_envs, rng, self.zeros)
+        parent = None
         if not args.evaluate:
             title = f"{self.run.algo} on {args.env}, {args.setup}, {args.preset}, seed {args.seed}"
-            inherits = not (self.run.folder / CHECKPOINT).exists()
-            parent = Parent(args.from_run.expanduser(), self.run) if args.from_run and inherits else None
+            if args.from_run and not (self.run.folder / CHECKPOINT).exists():
+                parent = Parent(args.from_run.expanduser(), self.run)
             self.open(title, self.memory_needs(build, context))
             if parent:
                 parent.hand_over()
@@ -106,6 +107,8 @@ class Experiment(BaseExperiment):
                 say(f"video: {self.run.save_video('evaluation', evaluation.video)}")
         else:
             self.start(agent)
+            for row in read_metrics(self.run.folder) if parent else []:
+                self.track(row)
             self.observations, self.losses = self.observed(self.schedule.env.observe()), self.record["losses"]
         return agent
 

@@ -49,8 +49,8 @@ class Parent:
         alarmed = record["summary"].get("alarm_steps") or record["evidence"] >= threshold
         if changes := differences(shaping(config["settings"], alarmed), shaping(run.settings, alarmed)):
             raise UserError(f"--from-run: the first phase of {folder} was made with other settings: {changes}")
-        run.parent = {"folder": str(folder), "id": config["id"], "script_digest": config["script_digest"]}
-        if config["script_digest"] != run.script_digest:
+        run.parent = {"folder": str(folder), "id": config["id"], "script_digest": config.get("script_digest")}
+        if config.get("script_digest") != run.script_digest:
             say(f"{run.algo}.py has changed since {folder} began, so the first phase is that of the earlier script")
 
     def hand_over(self) -> None:

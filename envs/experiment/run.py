@@ -25,6 +25,7 @@ from filelock import FileLock, Timeout
 from PIL import Image
 
 from envs.errors import UserError
+from envs.loca import reward_table
 
 FORMAT_VERSION = 3
 ROOT = Path(__file__).parents[2]
@@ -97,6 +98,8 @@ def read_config(folder: Path) -> dict[str, Any] | None:
             raise UserError(f"{path} does not describe a run: choose another --run-dir")
         if config["format_version"] > FORMAT_VERSION:
             raise UserError(f"{folder} has format {config['format_version']}, from a later release: upgrade to open it")
+        if config["format_version"] < 3 and "phase2_steps" in config["settings"]:  # LoCA's change was the only one
+            config["settings"] |= {"rewards": reward_table(), "later_starts": "zone"}
     return config
 
 

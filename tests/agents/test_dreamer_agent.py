@@ -40,16 +40,17 @@ def together(*lengths):
 
 
 @given(st.integers(0, 2**32), st.integers(4, 40), st.floats(0, 0.6))
-def test_no_sequence_leaves_its_episode_and_each_holds_its_frame_if_it_can(seed, rows, chance):
+def test_no_sequence_leaves_its_episode_and_each_holds_its_frame(seed, rows, chance):
     rng = np.random.default_rng(seed)
     starts = rng.random((rows, 3)) < chance
     starts[0], starts[1:4] = True, False
     replay, indices = filled_replay(starts, script=dreamer_reg, sequence_length=4), np.arange(starts.size)
     sequences = replay.sequences(indices, rng.integers(4, size=len(indices)))
-    assert (np.diff(sequences, axis=0) == 3).all() and sequences.min() >= 0 and sequences.max() < replay.size
-    assert (replay.rewards[sequences] == replay.rewards[sequences[0]]).all()
     episodes = 3 * replay.rewards.astype(int) + indices % 3
-    np.testing.assert_array_equal((sequences == indices).any(0), np.bincount(episodes)[episodes] >= 4)
+    assert (episodes[sequences] == episodes).all() and (sequences == indices).any(0).all()
+    repeated = np.diff(sequences, axis=0) == 0
+    assert (repeated | (np.diff(sequences, axis=0) == 3)).all() and not replay.times[sequences[1:][repeated]].any()
+    np.testing.assert_array_equal(repeated.sum(0), np.maximum(4 - np.bincount(episodes)[episodes], 0))
 
 
 def test_reg_draws_uniformly():

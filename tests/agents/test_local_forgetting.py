@@ -82,7 +82,7 @@ def test_no_frame_that_a_sequence_needs_is_ever_overwritten(seed, capacity, epis
         if row >= LENGTH:
             sequences = replay.starting_at(remembered)
             np.testing.assert_array_equal(replay.frames[replay.slots[sequences]][..., 0, 0, 0], 1 + sequences % 255)
-            assert (np.diff(replay.times[sequences], axis=0) == 1).all()
+            assert (np.diff(replay.times[sequences], axis=0) == (replay.times[sequences[1:]] > 0)).all()
             assert set(replay.sample(remembered, rng)[0]) <= set(sequences[0])
             if row % release_every == 0:
                 replay.release_all_but(remembered)

@@ -115,6 +115,11 @@ def test_a_migrated_run_keeps_its_optimisers_and_can_be_stopped_again(tmp_path, 
     assert_same_run(broken, whole)
 
 
+def test_an_earlier_run_cannot_be_carried_on_with_other_rewards(tmp_path):
+    with pytest.raises(SystemExit, match="other settings: --rewards 4,2 1,2"):
+        launch("dyna_q_reg", "--run-dir", unpack(2, "dyna_q_reg", tmp_path), "--rewards", "4,2", "0,2")
+
+
 def test_a_flag_that_became_a_constant_keeps_the_runs_value(tmp_path, agents):
     launch("dyna_q_pm_simimp", "--run-dir", unpack("1-unfinished", "dyna_q_pm_simimp-alarm", tmp_path))
     assert len(agents[0].models) == 3 != dyna_q_pm_scimp.MAX_PARTIAL_MODELS

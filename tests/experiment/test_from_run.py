@@ -64,7 +64,7 @@ def test_a_child_equals_the_run_made_from_nothing_even_if_its_copy_is_cut_short(
 def test_a_parent_with_no_second_phase_gives_a_child_that_needs_it_no_more(script, tmp_path):
     smoke_run(script, "--run-dir", tmp_path / "whole")
     smoke_run(script, "--run-dir", tmp_path / "parent", "--phase2-steps", 0)
-    launch(script, "--from-run", tmp_path / "parent", "--run-dir", tmp_path / "child", "--phase2-steps", 8000)
+    launch(script, "--from-run", tmp_path / "parent", "--run-dir", tmp_path / "child")
     shutil.rmtree(tmp_path / "parent")
     (tmp_path / "child/summary.json").unlink()
     launch(script, "--from-run", tmp_path / "parent", "--run-dir", tmp_path / "child")

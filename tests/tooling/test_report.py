@@ -16,6 +16,7 @@ from scipy import stats
 from envs.errors import UserError
 from envs.experiment.run import read_config, read_metrics, read_summary, script_digest
 from tools import style
+from tools.plot import learning_curve
 from tools.report import build as report
 from tools.report import loca as report_loca
 from tools.report import records, wandb_report
@@ -73,6 +74,19 @@ def test_seeds_are_averaged_and_other_settings_never_are(clone, tmp_path):
     records.save(found, {}, tmp_path)
     assert [row["phase2_score"] for row in rows_of(tmp_path / "summary.csv")] == ["0.1", "0.2", "0.3"]
     assert [row["phase2_score"] for row in rows_of(tmp_path / "variants.csv")] == ["0.9"]
+
+
+def test_a_run_with_three_phases_and_negative_rewards_is_reported_and_drawn(tmp_path):
+    flags = "--preset smoke --env minigrid-loca --rewards 4,2 -1,-2 3,6 --epsilon 1".split()  # noqa: SIM905
+    launch("dyna_q_reg", *flags, "--run-dir", tmp_path)
+    (run,), summary = records.read([tmp_path])[0], read_summary(tmp_path)
+    assert run.variant.startswith("--rewards 4,2 -1,-2 3,6")
+    assert ", ".join(f"{score:.2f}" for score in summary["phase_scores"][1:]) in report_loca.summary_table([[run]])
+    ((_, figure),) = report_loca.curve_figures([run])
+    for axes, style_of_change in [(figure.axes[0], ":"), (learning_curve(tmp_path).axes[0], "--")]:
+        drawn = [line.get_xdata()[0] for line in axes.lines if line.get_linestyle() == style_of_change]
+        assert drawn == [change["step"] for change in summary["changes"]] and len(drawn) == 2
+        assert axes.get_ylim()[0] <= min(run.curve["return"])
 
 
 def test_unfinished_damaged_and_repeated_runs_are_named_and_left_out(clone, tmp_path):
