@@ -5,15 +5,16 @@ import gymnasium as gym
 from envs.errors import UserError
 from envs.experiment.evaluation import Evaluation, Evaluator, Policy, evaluate
 from envs.experiment.run import Run
-from envs.schedule import Schedule, Task
+from envs.schedule import Schedule, SingleSchedule, Task
 
-__all__ = ["Evaluation", "Evaluator", "Policy", "Run", "Schedule", "Task", "UserError", "evaluate"]
+__all__ = ["Evaluation", "Evaluator", "Policy", "Run", "Schedule", "SingleSchedule", "Task", "UserError", "evaluate"]
 
-for module, name in [
-    ("domains.mountaincar", "MountainCarLoCA"),
-    ("domains.minigrid_room", "MiniGridLoCA"),
-    ("domains.reacher.env", "ReacherLoCA"),
-    ("domains.reacher.env", "RandomReacherLoCA"),
+for module, name, steps in [
+    ("domains.mountaincar", "MountainCarLoCA", 500),
+    ("domains.minigrid_room", "MiniGridLoCA", 100),
+    ("domains.reacher.env", "ReacherLoCA", 1000),
+    ("domains.reacher.env", "RandomReacherLoCA", 1000),
 ]:
-    gym.register(f"{name}-v0", f"envs.{module}:{name}Env", vector_entry_point=f"envs.{module}:{name}")
+    batch = f"envs.{module}:{name}"
+    gym.register(f"{name}-v0", f"{batch}Env", max_episode_steps=steps, vector_entry_point=batch)
 gym.register("TMaze-v0", "envs.domains.tmaze:TMazeEnv")

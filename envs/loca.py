@@ -19,6 +19,7 @@ Step = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 REWARDS = {1: np.array([4.0, 2.0]), 2: np.array([1.0, 2.0])}  # LoCA's own. Phase: what T1 and T2 pay
 REWARD_NOISE = 0.5  # standard deviation, under LoCA1 and LoCA2
 SLIP_PROBABILITY = 0.2  # in the zone, after the first phase of LoCA2
+RENDERING: dict[str, Any] = {"render_modes": ["rgb_array"], "render_fps": 50}
 
 
 def reward_table(rewards: Iterable[Any] | None = None) -> list[list[float]]:
@@ -51,8 +52,8 @@ class LoCAVectorEnv(VectorEnv, ABC):
     the observation shows. `state` and `true_return` are for evaluation and plots, never for an agent.
     """
 
-    metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012 (gymnasium's attribute)
-    episode_steps: ClassVar[int]
+    metadata = RENDERING | {"autoreset_mode": AutoresetMode.NEXT_STEP}
+    episode_steps: int  # before action repeat
     discount: ClassVar[float]  # of reported returns
     paying_steps: ClassVar[int] = 1  # the most that an episode can have
     map_axes: ClassVar[tuple[Axis, Axis]]  # x and y
@@ -66,6 +67,8 @@ class LoCAVectorEnv(VectorEnv, ABC):
         action_repeat: int = 1,
         rewards: Iterable[Any] | None = None,
         later_starts: LaterStarts = "zone",
+        max_episode_steps: int | None = None,
+        render_mode: str | None = None,
     ) -> None:
         if num_envs < 1:
             raise UserError(f"num_envs must be at least 1, not {num_envs}")
@@ -76,10 +79,16 @@ class LoCAVectorEnv(VectorEnv, ABC):
         self.rewards, self.later_starts = dict(enumerate(np.array(reward_table(rewards)), 1)), later_starts
         if phase not in self.rewards:
             raise UserError(f"phase must be from 1 to {len(self.rewards)}, not {phase!r}")
+        if max_episode_steps is not None:
+            if max_episode_steps < 1:
+                raise UserError(f"max_episode_steps must be at least 1, not {max_episode_steps}")
+            self.episode_steps = max_episode_steps
+        if render_mode not in (None, *RENDERING["render_modes"]):
+            raise UserError(f"render_mode must be None or 'rgb_array', not {render_mode!r}")
         if action_repeat < 1 or self.episode_steps % action_repeat:
             raise UserError(f"the action repeat must divide an episode's {self.episode_steps} steps: {action_repeat}")
         self.num_envs, self.setup, self.phase, self.evaluation = num_envs, setup, phase, evaluation
-        self.action_repeat = action_repeat
+        self.action_repeat, self.render_mode = action_repeat, render_mode
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
         self.elapsed = np.zeros(num_envs, int)
@@ -131,6 +140,9 @@ class LoCAVectorEnv(VectorEnv, ABC):
     def picture(self, observation: np.ndarray) -> np.ndarray:
         """An RGB image of one observation."""
         return observation
+
+    def render(self) -> Any:
+        return tuple(map(self.picture, self.observe())) if self.render_mode else None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
@@ -198,11 +210,13 @@ class LoCAVectorEnv(VectorEnv, ABC):
 class LoCAEnv(gym.Env):
     """The ordinary gymnasium interface to a domain: a batch of one."""
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 50}  # noqa: RUF012 (gymnasium's attribute)
+    metadata = RENDERING
     batch_class: ClassVar[Callable[..., LoCAVectorEnv]]
+    has_time_limit_wrapper: ClassVar[bool] = False  # from its registration, which gym.make can then override
 
     def __init__(self, render_mode: str | None = None, **options: Any) -> None:
         self.batch, self.render_mode = type(self).batch_class(1, **options), render_mode
+        self.terminated = False
         self.observation_space, self.action_space = self.batch.single_observation_space, self.batch.single_action_space
 
     @property
@@ -211,19 +225,34 @@ class LoCAEnv(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
-        self.batch.np_random = self.np_random
+        self.batch.np_random, self.terminated = self.np_random, False
         return self.batch.reset(options=options)[0][0], {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        observations, rewards, terminated, truncated, info = self.batch.step(np.asarray(action)[None])
-        info = {name: float(values[0]) for name, values in info.items()}
-        return observations[0], float(rewards[0]), bool(terminated[0]), bool(truncated[0]), info
+        if self.terminated:
+            warn_of_step_after_end()
+            return self.batch.observe()[0], 0.0, True, False, {"last_reward": 0.0}
+        self.batch.ended[:] = False  # only `reset` starts an episode
+        observation, reward, self.terminated, truncated, info = only_one(self.batch.step(np.asarray(action)[None]))
+        timed_here = self.batch.action_repeat > 1 or not self.has_time_limit_wrapper  # which counts actions
+        return observation, reward, self.terminated, truncated and timed_here, info
 
     def render(self) -> Any:
         return self.batch.picture(self.batch.observe()[0]) if self.render_mode else None
 
     def close(self) -> None:
         self.batch.close()
+
+
+def only_one(step: Step) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    """The step of a batch of one, as an ordinary environment gives it."""
+    observations, rewards, terminated, truncated, info = step
+    info = {name: float(values[0]) for name, values in info.items()}
+    return observations[0], float(rewards[0]), bool(terminated[0]), bool(truncated[0]), info
+
+
+def warn_of_step_after_end() -> None:
+    gym.logger.warn("step() was called after the episode had terminated: nothing happens until reset()")
 
 
 def _finite(name: str, values: Any, shapes: tuple[Any, ...]) -> np.ndarray:

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from envs.errors import UserError
-from envs.loca import LaterStarts, LoCAVectorEnv, Setup, Step, reward_table
+from envs.loca import LaterStarts, LoCAVectorEnv, Setup, Step, only_one, reward_table
 
 ENVIRONMENT_IDS = {
     "mountaincar-loca": "MountainCarLoCA-v0",
@@ -77,6 +77,12 @@ class Schedule(gym.vector.VectorWrapper):
         steps = self.total_steps / self.num_envs
         return math.ceil(steps / self.env.action_repeat + steps / self.env.episode_steps) + 1 + 2 * max(2, self.phases)
 
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        """Start new episodes. A schedule that has finished starts again from its first phase."""
+        if self.finished:
+            self.global_step, self.phase_ends, self.env.phase = 0, [], 1
+        return self.env.reset(seed=seed, options=options)
+
     def step(self, actions: np.ndarray) -> Step:
         live = ~self.env.ended  # the others restart, which is no step
         observations, rewards, terminated, truncated, info = self.env.step(actions)
@@ -101,3 +107,25 @@ class Schedule(gym.vector.VectorWrapper):
         self.env.load_state_dict(saved["env"])
         self.global_step, self.phase_ends = saved["global_step"], list(saved["phase_ends"])
         self._change()  # the state may be that of a schedule which ended here
+
+
+class SingleSchedule(gym.Env):
+    """A schedule as one ordinary environment, for libraries that call `reset` themselves. Its last phase never ends."""
+
+    def __init__(self, task: Task, phase1_steps: int, phase2_steps: int) -> None:
+        self.schedule = Schedule(task, phase1_steps, phase2_steps)  # for an Evaluator
+        self.observation_space = self.schedule.single_observation_space
+        self.action_space = self.schedule.single_action_space
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.schedule.env.np_random = self.np_random
+        return self.schedule.env.reset(options=options)[0][0], {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        if self.schedule.env.ended[0]:
+            raise gym.error.ResetNeeded("the episode has ended: call reset")
+        return only_one(self.schedule.step(np.asarray(action)[None]))
+
+    def close(self) -> None:
+        self.schedule.close()

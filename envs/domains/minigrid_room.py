@@ -53,12 +53,12 @@ class MiniGridLoCA(LoCAVectorEnv):
     map_axes = Axis("x", -0.5, SIDE - 0.5, SIDE), Axis("y", -0.5, SIDE - 0.5, SIDE)
 
     def __init__(
-        self, num_envs: int = 1, setup: Setup = "loca", phase: int = 1, evaluation: bool = False, **changes: Any
+        self, num_envs: int = 1, setup: Setup = "loca", phase: int = 1, evaluation: bool = False, **options: Any
     ) -> None:
         self.frames, self.successors = tables()
         self.single_observation_space = Box(0, 255, self.frames.shape[1:], np.uint8)
         self.single_action_space = Discrete(3)
-        super().__init__(num_envs, setup, phase, evaluation, **changes)
+        super().__init__(num_envs, setup, phase, evaluation, **options)
         self.index = np.zeros(num_envs, int)
 
     @property
@@ -91,4 +91,4 @@ class MiniGridLoCA(LoCAVectorEnv):
 
 
 class MiniGridLoCAEnv(LoCAEnv):
-    batch_class = MiniGridLoCA
+    batch_class, has_time_limit_wrapper = MiniGridLoCA, True

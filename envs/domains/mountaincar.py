@@ -71,11 +71,11 @@ class MountainCarLoCA(LoCAVectorEnv):
     map_axes = Axis("position", LOW[0], HIGH[0], 85), Axis("velocity", LOW[1], HIGH[1], 70)
 
     def __init__(
-        self, num_envs: int = 1, setup: Setup = "loca", phase: int = 1, evaluation: bool = False, **changes: Any
+        self, num_envs: int = 1, setup: Setup = "loca", phase: int = 1, evaluation: bool = False, **options: Any
     ) -> None:
         self.single_observation_space = Box(LOW.astype(np.float32), HIGH.astype(np.float32))
         self.single_action_space = Discrete(3)
-        super().__init__(num_envs, setup, phase, evaluation, **changes)
+        super().__init__(num_envs, setup, phase, evaluation, **options)
         self.cars = np.zeros((num_envs, 2))
 
     @property
@@ -119,4 +119,4 @@ class MountainCarLoCA(LoCAVectorEnv):
 
 
 class MountainCarLoCAEnv(LoCAEnv):
-    batch_class = MountainCarLoCA
+    batch_class, has_time_limit_wrapper = MountainCarLoCA, True

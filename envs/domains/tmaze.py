@@ -15,6 +15,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from envs.errors import UserError
+from envs.loca import warn_of_step_after_end
 
 MOVES = np.array([(0, 1), (1, 0), (0, -1), (-1, 0)])  # up, right, down, left
 NO_SLIP = len(MOVES)
@@ -77,8 +78,8 @@ class TMaze:
 class TMazeEnv(gym.Env):
     """The observation is the cell. The goal is L at first, and again after a reset with a seed."""
 
-    def __init__(self, **rules: Any) -> None:
-        self.maze = TMaze(**rules)
+    def __init__(self, render_mode: str | None = None, **rules: Any) -> None:
+        self.maze, self.render_mode = TMaze(**rules), render_mode
         self.observation_space, self.action_space = Discrete(self.maze.cells + 2), Discrete(len(MOVES))
         self.state, self.episodes = START, 0
 
@@ -93,8 +94,12 @@ class TMazeEnv(gym.Env):
         if not self.action_space.contains(action):
             raise UserError(f"the action must be an integer from 0 to {len(MOVES) - 1}, not {action!r}")
         if self.state >= self.maze.cells:
-            raise UserError("the episode has ended: call reset")
+            warn_of_step_after_end()
+            return self.state, 0.0, True, False, {}
         reached, paid = self.maze.move(self.state, action, self.maze.slips(self.np_random.random(())), self.episodes)
         self.state, terminated = int(reached), bool(reached >= self.maze.cells)
         self.episodes += terminated
         return self.state, float(paid), terminated, False, {}
+
+    def render(self) -> None:
+        """It has no render modes."""

@@ -42,20 +42,32 @@ class ReacherLoCA(LoCAVectorEnv):
         evaluation: bool = False,
         action_repeat: int = 1,
         renderer: Renderer = "builtin",
-        **changes: Any,
+        **options: Any,
     ) -> None:
         if renderer not in RENDERERS:
             raise UserError(f"renderer must be one of {', '.join(RENDERERS)}, not {renderer!r}")
         self.single_observation_space = Box(0, 255, (SIZE, SIZE, 3), np.uint8)
         self.single_action_space = Box(-1, 1, (2,), np.float32)
-        super().__init__(num_envs, setup, phase, evaluation, action_repeat, **changes)
-        model = build_model(self.green_t2)
-        self.physics = Batch(model, num_envs, nthread=1)
-        self.angles, self.velocities, self.torques = (self.physics.bind(name) for name in ("qpos", "qvel", "ctrl"))
+        super().__init__(num_envs, setup, phase, evaluation, action_repeat, **options)
         self.distances = np.ones((num_envs, 2))  # from the fingertip to each target
-        self.t1_angles = np.full(num_envs, T1_ANGLE)
-        self.renderer = RENDERERS[renderer](model)
+        self.t1_angles, self.renderer_name = np.full(num_envs, T1_ANGLE), renderer
+        self._simulate()
+
+    def _simulate(self) -> None:
+        model = build_model(self.green_t2)
+        self.physics = Batch(model, self.num_envs, nthread=1)
+        self.angles, self.velocities, self.torques = (self.physics.bind(name) for name in ("qpos", "qvel", "ctrl"))
+        self.renderer = RENDERERS[self.renderer_name](model)
         self.renderer.place_targets(self.t1_angles)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For copying and pickling, which MuJoCo's batch and an OpenGL context do not allow."""
+        return {name: value for name, value in vars(self).items() if name not in ("physics", "renderer")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._simulate()
+        self.angles[:], self.velocities[:] = state["angles"], state["velocities"]
 
     @property
     def state(self) -> np.ndarray:
@@ -75,7 +87,9 @@ class ReacherLoCA(LoCAVectorEnv):
 
     def optimal_returns(self) -> np.ndarray:
         """A lower bound on the optimum: the scripted controller's return, acting on every control step."""
-        twin = ReacherLoCA(self.num_envs, self.setup, self.phase, rewards=self.rewards.values())
+        twin = ReacherLoCA(
+            self.num_envs, self.setup, self.phase, rewards=self.rewards.values(), max_episode_steps=self.episode_steps
+        )
         twin.np_random = copy.deepcopy(self.np_random)
         twin.reset(options={"state": np.hstack([self.pose, self.velocities])})
         for _ in range(self.episode_steps):
@@ -148,8 +162,8 @@ class RandomReacherLoCA(ReacherLoCA):
 
 
 class ReacherLoCAEnv(LoCAEnv):
-    batch_class = ReacherLoCA
+    batch_class, has_time_limit_wrapper = ReacherLoCA, True
 
 
 class RandomReacherLoCAEnv(LoCAEnv):
-    batch_class = RandomReacherLoCA
+    batch_class, has_time_limit_wrapper = RandomReacherLoCA, True
