@@ -4,10 +4,22 @@ import gymnasium as gym
 
 from envs.errors import UserError
 from envs.experiment.evaluation import Evaluation, Evaluator, Policy, evaluate
+from envs.experiment.recorder import Recorder
 from envs.experiment.run import Run
 from envs.schedule import Schedule, SingleSchedule, Task
 
-__all__ = ["Evaluation", "Evaluator", "Policy", "Run", "Schedule", "SingleSchedule", "Task", "UserError", "evaluate"]
+__all__ = [
+    "Evaluation",
+    "Evaluator",
+    "Policy",
+    "Recorder",
+    "Run",
+    "Schedule",
+    "SingleSchedule",
+    "Task",
+    "UserError",
+    "evaluate",
+]
 
 for module, name, steps in [
     ("domains.mountaincar", "MountainCarLoCA", 500),

@@ -111,7 +111,15 @@ def wandb_history(parts, home):
     """The metrics in offline runs' .wandb files."""
     rows = []
     for part in parts:
-        reader = [sys.executable, "-m", "wandb", "leet", "history", part, "--keys=global_step,eval/*,losses/*,charts/*"]
+        reader = [
+            sys.executable,
+            "-m",
+            "wandb",
+            "leet",
+            "history",
+            part,
+            "--keys=global_step,eval/*,losses/*,charts/*,clusters/*",
+        ]
         rows += json.loads(subprocess.check_output(reader, env=environment(WANDB_MODE="offline", HOME=str(home))))[
             "rows"
         ]

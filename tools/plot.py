@@ -34,7 +34,8 @@ def learning_curve(folder: Path) -> Figure:
         axes.plot(step, 0, "^", color="#D55E00", clip_on=False, zorder=3, label=None if index else "alarm")
     title = f"{config['algo']} on {settings['env']}, {settings['setup']}, seed {settings['seed']}"
     axes.set_title(f"{title}: {summary.get('verdict', 'unfinished')}", parse_math=False)
-    axes.set_xlabel(f"environment steps (the first {settings['random_steps']:,} are random)")
+    random = settings.get("random_steps") if "preset" in settings else None
+    axes.set_xlabel("environment steps" + (f" (the first {random:,} are random)" if random else ""))
     axes.set(ylabel="mean evaluation return", ylim=(min(0, *returns), None))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)

@@ -17,9 +17,17 @@ OWNER_COLOURS = ["#DDDDDD", "#44AA99", "#AA4499", "#DDCC77", "#88CCEE", "#882255
 
 
 def place(record: Record) -> tuple[str, str, str, str]:
-    """Runs in one place can be compared: the preset, the setup, the family and the environment."""
+    """Runs in one place can be compared: the preset, the setup, the family and the environment.
+
+    An agent that was written elsewhere has no preset.
+    """
     settings = record.settings
-    return settings["preset"], style.named(settings["setup"]), style.family(record), style.named(settings["env"])
+    return (
+        settings.get("preset", ""),
+        style.named(settings["setup"]),
+        style.family(record),
+        style.named(settings["env"]),
+    )
 
 
 def experiments(records: list[Record]) -> list[Experiment]:
@@ -40,7 +48,13 @@ def experiments(records: list[Record]) -> list[Experiment]:
 
 
 def comparisons(records: list[Record]) -> dict[tuple[str, ...], list[Experiment]]:
-    return group(experiments(records), lambda runs: place(runs[0]))
+    """By place. An agent with no preset joins all those that have its setup and environment, if there are any."""
+    places = group(experiments(records), lambda runs: place(runs[0]))
+    for key in [key for key in places if not key[0]]:
+        if hosts := [other for other in places if other[0] and other[1::2] == key[1::2]]:
+            guests = places.pop(key)
+            places |= {host: places[host] + guests for host in hosts}
+    return places
 
 
 def phases(runs: Experiment, name: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -84,7 +98,11 @@ def draw_curves(axes: Axes, compared: list[Experiment]) -> None:
     levels = [0, *draw_optima(axes, pooled), *(min(run.curve["return"]) for run in pooled)]
     margin = np.ptp(levels) or 1
     _, setup, family, env = place(compared[0][0])
-    axes.set(title=f"{family}, {env}, {setup}", xlabel="environment steps", ylabel="evaluation return")
+    axes.set(
+        title=f"{family}, {env}, {setup}".removeprefix("Other, "),
+        xlabel="environment steps",
+        ylabel="evaluation return",
+    )
     axes.set_ylim(min(levels) - 0.02 * margin, max(levels) + 0.1 * margin)  # a curve at 0 must not hide behind the axis
     axes.locator_params("x", nbins=5)
     axes.legend(
@@ -189,7 +207,7 @@ def summary_table(compared: list[Experiment]) -> str:
         return [
             setup,
             env,
-            f"{family} {style.label(runs[0])}",
+            f"{family} {style.label(runs[0])}".removeprefix("Other "),
             str(len(runs)),
             first,
             ", ".join(later) or "none",
@@ -209,9 +227,9 @@ def sections(records: list[Record], shown: list[tuple[Record, dict]]) -> Iterato
         "Scores are shares of the optimal return. Bands and ± are 95% t intervals over seeds. Steps and updates are "
         "for the first change, and are means over the runs that got there. Curves begin after the random steps."
     )
-    for preset, compared in group(experiments(records), lambda runs: runs[0].settings["preset"]).items():
-        yield f"### With the {style.plain(preset)} preset"
-        yield summary_table(compared)
+    for preset, places in group(comparisons(records).items(), lambda pair: pair[0][0]).items():
+        yield f"### With the {style.plain(preset)} preset" if preset else "### Other agents"
+        yield summary_table([*{runs[0].experiment: runs for _, compared in places for runs in compared}.values()])
     yield "### Learning curves"
     yield from curve_figures([record for record in records if record.curve])
     if shown:

@@ -29,6 +29,7 @@ from envs.experiment.run import (
     reading,
     script_digest,
 )
+from envs.loca import reward_table
 from tools.grid import ALGOS, TMAZE
 
 RECORDS, MAPS = "runs.jsonl", "maps.npz"
@@ -118,11 +119,13 @@ def defaults(algo: str, **chosen: Any) -> dict[str, Any]:
 
 
 def usual(algo: str, settings: dict[str, Any]) -> dict[str, Any]:
+    if "setup" in settings and "preset" not in settings:  # a Recorder's
+        return {}
     return defaults(algo, **{name: settings[name] for name in sorted(CHOICES - {"seed"}) if name in settings})
 
 
 def variant(algo: str, settings: dict[str, Any]) -> str:
-    expected = usual(algo, settings)
+    expected = {"rewards": reward_table(), "later_starts": "zone"} | usual(algo, settings)  # for any agent
     return as_flags({k: v for k, v in settings.items() if k not in CHOICES and expected.get(k, v) != v})
 
 
@@ -240,7 +243,7 @@ def read(sources: list[Path], ignore_edits: bool = False) -> tuple[list[Record],
 
 
 def row_of(record: Record) -> list[Any]:
-    values = {"algo": record.algo, "commit": record.commit} | record.settings | record.summary
+    values = {"algo": record.algo, "commit": record.commit, "preset": ""} | record.settings | record.summary
     return [round(value, 4) if isinstance(value := values[name], float) else value for name in COLUMNS]
 
 
