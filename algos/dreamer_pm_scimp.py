@@ -84,6 +84,7 @@ class Args(ReacherArgs):
     head_width: Size = 32  # units in each of those layers
     layers: Few = 2  # hidden layers of the gate, the actor and the critic
     width: Size = 96  # units in each of those layers
+    predict_termination: bool = False  # learn where episodes terminate; Reacher's never do
     layer_norm: bool = True  # dense layers use LayerNorm and SiLU, not ELU
 
     # Model learning
@@ -108,7 +109,7 @@ class Args(ReacherArgs):
     def check(self) -> None:
         super().check()
         if not 2 <= self.sequence_length <= min(1000, self.random_steps // self.num_envs) // self.action_repeat:
-            raise UserError("--sequence-length must be 2 or more, and fit in an episode and in --random-steps")
+            raise UserError("--sequence-length must be 2 or more, and fit in 1000 steps and in --random-steps")
         if self.random_steps < 100 * self.action_repeat:
             raise UserError("--random-steps must cover at least 100 actions")
 
@@ -129,6 +130,11 @@ PRESETS: dict[str, dict[str, Any]] = {
         coder_width=256, recurrent_size=128, latents=16, width=192, pixel_weight=6.0, reward_weight=30.0,
         batch_size=22, sequence_length=12, blind_share=0.25, model_lr=1e-3,
         embedding_width=128, embedding_updates=5000, embedding_rounds=2, alarm_random_steps=12_800, burst_updates=2000,
+    ),
+    "quick gymnasium": dict(
+        phase1_steps=60_000, phase2_steps=30_000, eval_every=5_000, eval_episodes=8, final_episodes=20,
+        num_envs=4, action_repeat=2, random_steps=8_000, pretrain_updates=500, train_every=12, action_noise=0.1,
+        predict_termination=True, opening_share=0.0, horizon=12, discount=0.98, entropy_weight=3e-3,
     ),
     "paper": dict(  # Table 10, and the LoCA authors' DreamerV2
         phase1_steps=1_000_000, phase2_steps=1_000_000, eval_every=10_000, eval_episodes=8, final_episodes=100,
@@ -203,8 +209,10 @@ class Partition:
                 break
         sample = draw_evenly(bins, (2000,), rng)
         self.centres, self.rewards = choose_clusters(points, rewards, sample, proximity)  # lines 4 and 5
-        labels = cdist(points, self.centres).argmin(1)  # line 6
-        self.deviation = max(robust_std(rewards - self.rewards[labels]), MIN_DEVIATION)  # line 9: all that C needs
+        errors = rewards - self.rewards[cdist(points, self.centres).argmin(1)]  # line 6
+        self.deviation = max(robust_std(errors), MIN_DEVIATION)  # line 9: all that C needs
+        if self.deviation > max(2 * noise, MIN_DEVIATION):  # dense rewards, which no regions explain
+            self.centres, self.rewards = self.centres[:1], np.median(rewards, keepdims=True)
 
     def classify(self, points: np.ndarray, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """C(E(S), R), in closed form: every reward outside a cluster's usual range stands for D_a (lines 7 and 8).
@@ -309,6 +317,7 @@ class Batch(NamedTuple):
     frames: Tensor  # [time, batch, channel, side, side]
     actions: Tensor  # [time, batch, action]
     rewards: Tensor  # [time, batch]
+    terminated: Tensor  # [time, batch]
     labels: Tensor  # [time, batch]: the partial model whose head learns the reward, if any
 
 
@@ -321,9 +330,10 @@ class Replay:
 
     def __init__(self, args: Args, context: Context) -> None:
         self.args, self.size, shape = args, 0, (context.capacity,)
-        self.frames = context.zeros(shape + context.observation_shape, np.uint8)
+        vectors = len(context.observation_shape) == 1  # they stand in for frames
+        self.frames = context.zeros(shape + context.observation_shape, np.float32 if vectors else np.uint8)
         self.actions = context.zeros((*shape, context.action_size), np.float32)
-        self.rewards = context.zeros(shape, np.float32)
+        self.rewards, self.terminated = context.zeros(shape, np.float32), context.zeros(shape, bool)
         self.times = context.zeros(shape, np.int32)  # actions since the episode's start
         self.early = array("q")  # the indices of the frames that are early in their episodes
         self.labels = context.zeros(shape, np.int8)
@@ -336,7 +346,7 @@ class Replay:
         times = np.where(new.episode_start, 0, self.times[self.latest()] + 1)
         self.size += len(times)
         latest = self.latest()
-        self.frames[latest] = new.next_observations
+        self.frames[latest], self.terminated[latest] = new.next_observations, new.terminated
         self.actions[latest], self.rewards[latest], self.times[latest] = new.actions, new.rewards, times
         self.early.extend(latest[times < OPENING_LENGTH].tolist())
         self.labels[latest] = UNASSIGNED
@@ -391,21 +401,21 @@ def mlp(inputs: int, widths: list[int], layer_norm: bool, outputs: int = 0) -> n
     return layers.append(nn.Linear([inputs, *widths][-1], outputs)) if outputs else layers
 
 
-def encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -> tuple[nn.Sequential, int]:
+def encoder(args: Args, shape: tuple, depth: int, widths: list[int], outputs: int = 0) -> tuple[nn.Sequential, int]:
     """Four convolutions, unless `depth` is 0, then an MLP. Also returns the size of its output."""
-    if depth and args.frame_size != 64:
-        raise UserError("convolutions need --frame-size 64")
+    if depth and shape[1:] != (64, 64):
+        raise UserError("convolutions need frames, and --frame-size 64")
     layers = nn.Sequential()
     for before, after in pairwise([args.channels, depth, 2 * depth, 4 * depth, 8 * depth] if depth else []):
         layers.extend([nn.Conv2d(before, after, 4, 2), nn.ELU()])  # 64 → 31 → 14 → 6 → 2 pixels
-    flat = 8 * depth * 2 * 2 if depth else args.channels * args.frame_size**2
+    flat = 8 * depth * 2 * 2 if depth else math.prod(shape)
     layers.extend([nn.Flatten(), mlp(flat, widths, args.layer_norm, outputs)])
     return layers, outputs or [flat, *widths][-1]
 
 
-def decoder(args: Args, inputs: int) -> nn.Sequential:
+def decoder(args: Args, inputs: int, shape: tuple) -> nn.Sequential:
     depth, widths = args.cnn_depth, [args.coder_width] * args.coder_layers
-    shape = (32 * depth, 1, 1) if depth else (args.channels, args.frame_size, args.frame_size)
+    shape = (32 * depth, 1, 1) if depth else shape
     layers = nn.Sequential(mlp(inputs, widths, args.layer_norm, math.prod(shape)), nn.Unflatten(1, shape))
     if depth:  # 1 → 5 → 13 → 30 → 64 pixels
         for before, after, kernel in [(32, 4, 5), (4, 2, 5), (2, 1, 6)]:
@@ -425,6 +435,16 @@ class RSSM(nn.Module):
         self.gates = nn.Sequential(nn.Linear(2 * hidden, 3 * hidden), nn.LayerNorm(3 * hidden))
         self.prior = mlp(hidden, [hidden], args.layer_norm, stochastic)
         self.posterior = mlp(hidden + encoded_size, [hidden], args.layer_norm, stochastic)
+        self.termination = mlp(sum(self.sizes), [hidden], args.layer_norm, 1) if args.predict_termination else None
+
+    def continues(self, states: Tensor) -> Tensor:
+        """The chance that the episode goes on from each state."""
+        return (-self.termination(states)[..., 0]).sigmoid() if self.termination else torch.ones_like(states[..., 0])
+
+    def termination_loss(self, states: Tensor, terminated: Tensor) -> Tensor:
+        if not self.termination:
+            return states.new_zeros(())
+        return F.binary_cross_entropy_with_logits(self.termination(states)[..., 0], terminated.float())
 
     def recur(self, states: Tensor, actions: Tensor) -> Tensor:
         """The next h: a GRU with layer normalisation, biased towards keeping its memory."""
@@ -454,14 +474,14 @@ class RSSM(nn.Module):
 
 
 class WorldModel(nn.Module):
-    """m_p (Alg. 1, line 7): one body, n reward heads, and a gate to weigh them. Nothing terminates, so no th."""
+    """m_p (Alg. 1, line 7): one body, n reward heads, and a gate to weigh them. th is in the RSSM."""
 
-    def __init__(self, args: Args, action_size: int) -> None:
+    def __init__(self, args: Args, shape: tuple, action_size: int) -> None:
         super().__init__()
-        self.encoder, encoded_size = encoder(args, args.cnn_depth, [args.coder_width] * args.coder_layers)
+        self.encoder, encoded_size = encoder(args, shape, args.cnn_depth, [args.coder_width] * args.coder_layers)
         self.rssm = RSSM(args, action_size, encoded_size)
         self.state_size = size = sum(self.rssm.sizes)
-        self.decoder = decoder(args, size)
+        self.decoder = decoder(args, size, shape)
         self.reward_heads = nn.ModuleList(  # the first n are used
             mlp(size, [args.head_width] * args.head_layers, args.layer_norm, 1) for _ in range(MAX_PARTIAL_MODELS)
         )
@@ -579,15 +599,16 @@ def model_losses(model: WorldModel, batch: Batch, count: int, frozen: bool, args
     decoded = model.decoder(states.flatten(0, 1))
     frame = F.mse_loss(decoded, batch.frames.flatten(0, 1), reduction="sum") / (2 * len(decoded))
     kl = kl_loss(posterior, model.rssm.prior(states[..., : args.recurrent_size]), args.classes)
-    loss = args.pixel_weight * frame + kl + args.reward_weight * (reward + gate)
+    termination = model.rssm.termination_loss(states, batch.terminated)
+    loss = args.pixel_weight * frame + kl + args.reward_weight * (reward + gate + termination)
     return {"model": loss, "frame": frame, "kl": kl, "reward": reward, "gate": gate}, states.detach()
 
 
-def lambda_returns(rewards: Tensor, next_values: Tensor, discount: float, return_lambda: float) -> Tensor:
+def lambda_returns(rewards: Tensor, next_values: Tensor, discounts: Tensor, return_lambda: float) -> Tensor:
     """Row t of the inputs is for the state that action t reached, and of the result for its origin."""
     returns = [next_values[-1]]
-    for reward, next_value in zip(rewards.unbind()[::-1], next_values.unbind()[::-1], strict=True):
-        returns.append(reward + discount * next_value.lerp(returns[-1], return_lambda))
+    for time in reversed(range(len(rewards))):
+        returns.append(rewards[time] + discounts[time] * next_values[time].lerp(returns[-1], return_lambda))
     return torch.stack(returns[:0:-1])
 
 
@@ -600,12 +621,14 @@ def behaviour_losses(rssm: RSSM, reward: Callable, behaviour: Behaviour, starts:
             trajectory.append(rssm.imagine(trajectory[-1], actions[-1]))
         states = torch.stack(trajectory)  # [horizon + 1, start, state]
         rewards, next_values = args.reward_scale * reward(states[1:]), behaviour.target_critic(states[1:])[..., 0]
-        returns = lambda_returns(rewards, next_values, args.discount, RETURN_LAMBDA)
+        continues = rssm.continues(states)
+        returns = lambda_returns(rewards, next_values, args.discount * continues[1:], RETURN_LAMBDA)
 
     origins = states[:-1].detach()
     policy, values = TruncatedNormal(behaviour.actor(origins)), behaviour.critic(origins)[..., 0]
     objective = returns if through_dynamics else policy.log_prob(torch.stack(actions)) * (returns - values.detach())
     weights = args.discount ** torch.arange(args.horizon, device=starts.device)[:, None]
+    weights = weights * continues[:-1].detach().cumprod(0)
     return {
         "actor": -(weights * (objective + args.entropy_weight * policy.entropy())).mean(),
         "critic": (weights * (values - returns.detach()).square()).mean() / 2,
@@ -620,11 +643,13 @@ class Agent:
         self.args, self.device, self.rng, self.action_size = args, context.device, context.rng, context.action_size
         self.replay = Replay(args, context)
         self.mean_frame = torch.full(context.observation_shape, 127.5, device=self.device)
+        self.spread: Any = args.pixel_scale  # what centred observations are divided by
         self.reward_unit = 1.0  # what rewards are divided by
-        embedding, _ = encoder(args, args.embedding_cnn_depth, [args.embedding_width, 64], args.embedding_size)
+        widths = [args.embedding_width, 64]
+        embedding, _ = encoder(args, context.observation_shape, args.embedding_cnn_depth, widths, args.embedding_size)
         self.partition, self.detector = Partition(args, embedding.to(self.device)), Detector(args)
         self.changed: int | None = None  # k_req_upd. Algorithm 1's `phase` is 1 while this is None, and then 2
-        self.model = WorldModel(args, self.action_size).to(self.device)
+        self.model = WorldModel(args, context.observation_shape, self.action_size).to(self.device)
         self.optimiser = adam(self.model, args.model_lr)
         self.behaviour = Behaviour(args, self.model.state_size, self.action_size, self.device)
         self.states = self.mean_frame.new_zeros(args.num_envs, self.model.state_size)  # while training
@@ -634,7 +659,7 @@ class Agent:
         return torch.as_tensor(values).to(self.device, non_blocking=True)
 
     def pixels(self, frames: np.ndarray) -> Tensor:
-        return self.upload(frames).float().sub_(self.mean_frame).div_(self.args.pixel_scale)
+        return (self.upload(frames) - self.mean_frame).div_(self.spread)
 
     def frames(self, indices: np.ndarray) -> Tensor:
         return self.pixels(self.replay.frames[indices])
@@ -646,8 +671,11 @@ class Agent:
         """Take the scale of rewards, and perhaps the mean frame, from the random steps."""
         largest = float(np.abs(self.replay.rewards[: self.replay.size]).max()) or 4
         self.reward_unit = 2.0 ** math.floor(math.log2(largest / 3.5))  # so that it becomes 3.5 to 7, like LoCA's
-        if self.args.subtract_mean_frame:
-            self.mean_frame = self.upload(self.replay.frames[: self.replay.size].mean(0)).float()
+        frames = self.replay.frames[: self.replay.size]
+        if self.args.subtract_mean_frame or frames.ndim == 2:
+            self.mean_frame = self.upload(frames.mean(0, float)).float()
+        if frames.ndim == 2:  # vectors are standardised
+            self.spread = self.upload(np.where(np.ptp(frames, 0), frames.std(0, float), 1)).float()
 
     def reward(self, states: Tensor) -> Tensor:
         return self.model.reward(states, len(self.partition.centres))
@@ -694,7 +722,7 @@ class Agent:
     def learn_model(self) -> tuple[Losses, Tensor]:
         """One update. Returns its losses, and the batch's states to imagine from."""
         replay, indices = self.replay, self.replay.sample(self.rng)  # Alg. 1, lines 27 and 35; for 31, labels mask
-        columns = replay.actions[indices], self.rewards(indices), replay.labels[indices]
+        columns = replay.actions[indices], self.rewards(indices), replay.terminated[indices], replay.labels[indices]
         batch = Batch(self.frames(indices), *map(self.upload, columns))
         frozen = self.changed is not None  # lines 25 and 30
         self.model.requires_grad_(not frozen)

@@ -49,7 +49,7 @@ from envs.experiment.loca import Context, Experiment, Losses, Transitions
 
 @dataclass(kw_only=True)
 class Args(LoCAArgs):
-    env: Literal["mountaincar-loca", "minigrid-loca"] = "mountaincar-loca"  # the environment
+    ACTIONS = "discrete"  # any other kind is refused
     random_steps: Count = 800_000  # steps of the random policy at the start (m)
     epsilon: Fraction = 0.5  # chance of a random action from then on (ε)
     pretrain_rounds: Natural = 60  # rounds of model updates straight after the random steps
@@ -94,6 +94,7 @@ class Args(LoCAArgs):
     rollout_length: Size = 32  # greedy steps imagined from each of those states
     discount: Fraction = 0.99  # discount per step (γ)
     reward_floor: NonNegative = 0.5  # smaller predicted rewards are taken for noise, and count as 0
+    reward_scale: Positive = 1.0  # factor on predicted rewards, to keep values small where every step is rewarded
     snap_frames: bool = True  # replace a predicted frame by the nearest one seen, and train it for that
     planning_updates: Size = 32  # updates of Q in a round
     planning_batch_size: Size = 256  # imagined states in each of those updates
@@ -104,8 +105,6 @@ class Args(LoCAArgs):
 
     def check(self) -> None:
         super().check()
-        if self.convolutions and (self.env, self.frame_size) != ("minigrid-loca", 80):
-            raise UserError("--convolutions needs --env minigrid-loca and --frame-size 80")
         if self.random_steps < 100 or self.average_rate == 0:
             raise UserError("--random-steps must be at least 100, and --average-rate above 0")
 
@@ -124,6 +123,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         planning_starts=192, rollout_length=6, discount=0.97, planning_updates=16, planning_batch_size=128,
         advantage_scale=3.0, advantage_weight=1.0,
         refit_rounds=16, burst_rounds=100,
+    ),
+    "quick gymnasium": dict(
+        phase1_steps=160_000, phase2_steps=80_000, eval_every=10_000, eval_episodes=8, final_episodes=50,
+        num_envs=16, random_steps=20_000, train_every=512, epsilon=0.2, pretrain_rounds=30, model_updates=16,
+        input_gain=1.0, hard_steps=16, reward_floor=0.0, reward_scale=0.02, advantage_scale=3.0,
+        average_rate=0.01, q_lr=1e-3,
     ),
     "paper": dict(  # what the two domains share
         eval_episodes=10, final_episodes=100, num_envs=1, train_every=1, pretrain_rounds=0,
@@ -156,6 +161,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 
 RETURN_LAMBDA = 0.95  # λ of the returns along an imagined rollout
+MOST_SNAPPED = 1000  # with more distinct frames than this in the random steps, predictions are not snapped to them
 HARD_POOL = 16_384  # each round ranks so many transitions by their error, and calls the worst 256 hard
 DISCOVERY_POOL = 3000  # discovery looks at up to so many terminal transitions, and as many others
 
@@ -202,8 +208,10 @@ class Partition:
                 break
         sample = draw_evenly(bins, (2000,), rng)
         self.centres, self.rewards = choose_clusters(points, rewards, sample, proximity)  # lines 4 and 5
-        labels = cdist(points, self.centres).argmin(1)  # line 6
-        self.deviation = max(robust_std(rewards - self.rewards[labels]), MIN_DEVIATION)  # line 9: all that C needs
+        errors = rewards - self.rewards[cdist(points, self.centres).argmin(1)]  # line 6
+        self.deviation = max(robust_std(errors), MIN_DEVIATION)  # line 9: all that C needs
+        if self.deviation > max(2 * noise, MIN_DEVIATION):  # dense rewards, which no regions explain
+            self.centres, self.rewards = self.centres[:1], np.median(rewards, keepdims=True)
 
     def classify(self, points: np.ndarray, rewards: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """C(E(S), R), in closed form: every reward outside a cluster's usual range stands for D_a (lines 7 and 8).
@@ -317,7 +325,7 @@ class Replay:
     """Every transition of the run (m_np), and each partial model's index list (IL)."""
 
     def __init__(self, code: Any, context: Context) -> None:
-        fields = {"state": code, "action": np.int8, "next_state": code, "reward": np.float32, "terminated": bool}
+        fields = {"state": code, "action": np.int32, "next_state": code, "reward": np.float32, "terminated": bool}
         self.rows, self.size = context.zeros((context.capacity,), list(fields.items())), 0
         self.labels = context.zeros((context.capacity,), np.int8)
         self.lists, self.classified = [array("q") for _ in range(MAX_PARTIAL_MODELS)], 0
@@ -365,6 +373,7 @@ class Codec:
         self.pixels = len(self.shape) == 3
         self.snap = self.pixels and args.snap_frames
         self.centre, self.scale, self.change_scale = torch.tensor([0.0, 1, 1], device=context.device)
+        self.reach = torch.ones(self.size, device=context.device)  # predicted vectors stay within what has been seen
         self.codes: dict[bytes, int] = {}
         self.frames = torch.zeros(0, self.size, device=context.device)  # the state of each of those codes
 
@@ -376,7 +385,8 @@ class Codec:
             return observations
         codes = np.array([self.codes.setdefault(frame.tobytes(), len(self.codes)) for frame in observations], int)
         if len(self.codes) > len(self.frames):
-            self.frames = self(np.frombuffer(b"".join(self.codes), np.uint8).reshape(-1, *self.shape))
+            new = np.unique(codes, return_index=True)[1][len(self.frames) - len(self.codes) :]
+            self.frames = torch.cat([self.frames, self(observations[new])])
         return codes
 
     def decode(self, codes: np.ndarray) -> Tensor:
@@ -387,16 +397,16 @@ class Codec:
         if self.pixels:
             frames = self.frames  # not yet scaled
             self.centre, self.scale = frames.mean(0), (frames - frames.mean(0)).abs().max().clamp(min=1)
-            self.frames = (frames - self.centre) / self.scale
+            self.frames, self.snap = (frames - self.centre) / self.scale, self.snap and len(frames) <= MOST_SNAPPED
         else:
             low, high = upload(rows["next_state"], self.centre.device).aminmax(dim=0)
-            self.centre, self.scale = (high + low) / 2, (high - low) / 2
-            self.change_scale = (self(rows["next_state"]) - self(rows["state"])).std(0)
+            self.centre, self.scale = (high + low) / 2, ((high - low) / 2).where(high > low, 1)
+            self.change_scale = (self(rows["next_state"]) - self(rows["state"])).std(0).clamp(min=1e-6)
 
     def next_states(self, states: Tensor, outputs: Tensor) -> Tensor:
         """From the transition network's outputs, which are frames, or the standardised changes of vectors."""
         if not self.pixels:
-            return (states[:, None] + outputs * self.change_scale).clamp(-1, 1)
+            return (states[:, None] + outputs * self.change_scale).clamp(-self.reach, self.reach)
         return self.frames[self.closeness(outputs).argmax(-1)] if self.snap else outputs
 
     def closeness(self, outputs: Tensor) -> Tensor:
@@ -430,6 +440,8 @@ def encoder(args: Args, size: int, widths: list[int], outputs: int = 0) -> tuple
     """An MLP on states, after Table 6's convolutions if they are asked for. Also returns the size of its output."""
     layers = nn.Sequential()
     if args.convolutions:
+        if size != args.channels * 80 * 80:
+            raise UserError("--convolutions needs frames, and --frame-size 80")
         layers.append(nn.Unflatten(1, (args.channels, 80, 80)))
         for shape in [(args.channels, 32, 8, 4), (32, 64, 3, 2), (64, 64, 3, 2)]:  # 80 → 19 → 9 → 4 pixels
             layers.extend([nn.Conv2d(*shape), getattr(nn, args.activation)()])
@@ -585,7 +597,8 @@ def imagine(predict: Callable, q: nn.Module, starts: Tensor, args: Args) -> tupl
     for _ in range(args.rollout_length):
         next_states, rewards, terminated = predict(states)  # [rollout, action, ...]
         next_values = scale_advantages(q(next_states.flatten(0, 1)), 1 / args.advantage_scale).amax(1).view_as(rewards)
-        one_step = F.hardshrink(rewards, args.reward_floor) + args.discount * (1 - terminated) * next_values
+        rewards = args.reward_scale * F.hardshrink(rewards, args.reward_floor)
+        one_step = rewards + args.discount * (1 - terminated) * next_values
         actions = q(states).argmax(1)
         continues = terminated[rollouts, actions] == 0
         trace.append((states, one_step, actions, continues, next_values[rollouts, actions]))
@@ -708,6 +721,7 @@ class Agent:
             self.target_q.load_state_dict(self.q.average.module.state_dict())
         self.planning_rounds += 1
         starts = self.batch(self.replay.sample(args.planning_starts, args.planning_balance, self.rng)).states
+        self.codec.reach.clamp_(min=starts.abs().amax(0))
         states, targets = self.imagine(self.predict, self.target_q, starts, args)
         shuffled = np.resize(self.rng.permutation(len(states)), (args.planning_updates, args.planning_batch_size))
         for batch in zip(states[shuffled], targets[shuffled], strict=True):

@@ -68,6 +68,7 @@ class Args(ReacherArgs):
     latents: Size = 12  # Gaussian variables in the stochastic state (z)
     head_layers: Few = 2  # hidden layers of the reward head
     head_width: Size = 96  # units in each of those layers
+    predict_termination: bool = False  # learn where episodes terminate; Reacher's never do
     layer_norm: bool = True  # dense layers use LayerNorm and SiLU, not ReLU
 
     # Model learning
@@ -96,7 +97,7 @@ class Args(ReacherArgs):
     def check(self) -> None:
         super().check()
         if not 2 <= self.sequence_length <= min(1000, self.random_steps // self.num_envs) // self.action_repeat:
-            raise UserError("--sequence-length must be 2 or more, and fit in an episode and in --random-steps")
+            raise UserError("--sequence-length must be 2 or more, and fit in 1000 steps and in --random-steps")
         if self.elites > self.candidates:
             raise UserError("--elites must be at most --candidates")
 
@@ -110,6 +111,12 @@ class Args(ReacherArgs):
 PRESETS: dict[str, dict[str, Any]] = {
     "quick": dict(phase1_steps=1_552_000, phase2_steps=80_000, eval_episodes=16, final_episodes=64, action_repeat=8),
     "quick random-reacher-loca": dict(channels=3),  # untuned: the paper runs PlaNet on Reacher alone
+    "quick gymnasium": dict(
+        phase1_steps=30_000, phase2_steps=15_000, eval_every=5_000, eval_episodes=4, final_episodes=20,
+        num_envs=4, action_repeat=2, random_steps=16_000, pretrain_updates=3000, train_every=8, action_noise=0.1,
+        predict_termination=True, opening_share=0.0,
+        horizon=12, iterations=3, candidates=100, searches=10**6, tail_steps=3.0, action_cost=0.0,
+    ),
     "paper": dict(  # Table 9, and PlaNet's own code
         phase1_steps=300_000, phase2_steps=200_000, eval_every=15_000, eval_episodes=5, final_episodes=32,
         threads=0, renderer="mujoco", num_envs=1, action_repeat=4, frame_size=64, channels=3,
@@ -204,6 +211,7 @@ class Batch(NamedTuple):
     frames: Tensor  # [time, batch, channel, side, side]
     actions: Tensor  # [time, batch, action]
     rewards: Tensor  # [time, batch]
+    terminated: Tensor  # [time, batch]
     counted: Tensor  # [time, batch]: whether the reward is learned from
 
 
@@ -216,9 +224,10 @@ class Replay:
 
     def __init__(self, args: Args, context: Context) -> None:
         self.args, self.size, shape = args, 0, (context.capacity,)
-        self.frames = context.zeros(shape + context.observation_shape, np.uint8)
+        vectors = len(context.observation_shape) == 1  # they stand in for frames
+        self.frames = context.zeros(shape + context.observation_shape, np.float32 if vectors else np.uint8)
         self.actions = context.zeros((*shape, context.action_size), np.float32)
-        self.rewards = context.zeros(shape, np.float32)
+        self.rewards, self.terminated = context.zeros(shape, np.float32), context.zeros(shape, bool)
         self.times = context.zeros(shape, np.int32)  # actions since the episode's start
         self.slots = context.zeros(shape, np.int32)  # where in `frames` each is
         self.free = np.arange(context.capacity, dtype=np.int32)  # slots, lowest first: untouched memory costs nothing
@@ -231,7 +240,7 @@ class Replay:
         self.size += len(times)
         latest = self.latest()
         self.slots[latest], self.free = np.split(self.free, [len(latest)])
-        self.frames[self.slots[latest]] = new.next_observations
+        self.frames[self.slots[latest]], self.terminated[latest] = new.next_observations, new.terminated
         self.actions[latest], self.rewards[latest], self.times[latest] = new.actions, new.rewards, times
 
     def sequences(self, indices: np.ndarray, following: Any) -> np.ndarray:
@@ -275,21 +284,21 @@ def mlp(inputs: int, widths: list[int], layer_norm: bool, outputs: int = 0) -> n
     return layers.append(nn.Linear([inputs, *widths][-1], outputs)) if outputs else layers
 
 
-def encoder(args: Args, depth: int, widths: list[int], outputs: int = 0) -> tuple[nn.Sequential, int]:
+def encoder(args: Args, shape: tuple, depth: int, widths: list[int], outputs: int = 0) -> tuple[nn.Sequential, int]:
     """Four convolutions, unless `depth` is 0, then an MLP. Also returns the size of its output."""
-    if depth and args.frame_size != 64:
-        raise UserError("convolutions need --frame-size 64")
+    if depth and shape[1:] != (64, 64):
+        raise UserError("convolutions need frames, and --frame-size 64")
     layers = nn.Sequential()
     for before, after in pairwise([args.channels, depth, 2 * depth, 4 * depth, 8 * depth] if depth else []):
         layers.extend([nn.Conv2d(before, after, 4, 2), nn.ReLU()])  # 64 → 31 → 14 → 6 → 2 pixels
-    flat = 8 * depth * 2 * 2 if depth else args.channels * args.frame_size**2
+    flat = 8 * depth * 2 * 2 if depth else math.prod(shape)
     layers.extend([nn.Flatten(), mlp(flat, widths, args.layer_norm, outputs)])
     return layers, outputs or [flat, *widths][-1]
 
 
-def decoder(args: Args, inputs: int) -> nn.Sequential:
+def decoder(args: Args, inputs: int, shape: tuple) -> nn.Sequential:
     depth, widths = args.cnn_depth, [args.coder_width] * args.coder_layers
-    shape = (32 * depth, 1, 1) if depth else (args.channels, args.frame_size, args.frame_size)
+    shape = (32 * depth, 1, 1) if depth else shape
     layers = nn.Sequential(mlp(inputs, widths, args.layer_norm, math.prod(shape)), nn.Unflatten(1, shape))
     if depth:  # 1 → 5 → 13 → 30 → 64 pixels
         for before, after, kernel in [(32, 4, 5), (4, 2, 5), (2, 1, 6)]:
@@ -315,6 +324,16 @@ class RSSM(nn.Module):
         self.gru = nn.GRUCell(hidden, hidden)
         self.prior = mlp(hidden, [hidden], args.layer_norm, 2 * args.latents)
         self.posterior = mlp(hidden + encoded_size, [hidden], args.layer_norm, 2 * args.latents)
+        self.termination = mlp(sum(self.sizes), [hidden], args.layer_norm, 1) if args.predict_termination else None
+
+    def continues(self, states: Tensor) -> Tensor:
+        """The chance that the episode goes on from each state."""
+        return (-self.termination(states)[..., 0]).sigmoid() if self.termination else torch.ones_like(states[..., 0])
+
+    def termination_loss(self, states: Tensor, terminated: Tensor) -> Tensor:
+        if not self.termination:
+            return states.new_zeros(())
+        return F.binary_cross_entropy_with_logits(self.termination(states)[..., 0], terminated.float())
 
     def recur(self, states: Tensor, actions: Tensor) -> Tensor:
         """The next h. The GRU is written out, because CUDA's fused cell cannot be compiled."""
@@ -341,12 +360,12 @@ class RSSM(nn.Module):
 
 
 class WorldModel(nn.Module):
-    def __init__(self, args: Args, action_size: int) -> None:
+    def __init__(self, args: Args, shape: tuple, action_size: int) -> None:
         super().__init__()
-        self.encoder, encoded_size = encoder(args, args.cnn_depth, [args.coder_width] * args.coder_layers)
+        self.encoder, encoded_size = encoder(args, shape, args.cnn_depth, [args.coder_width] * args.coder_layers)
         self.rssm = RSSM(args, action_size, encoded_size)
         self.state_size = size = sum(self.rssm.sizes)
-        self.decoder = decoder(args, size)
+        self.decoder = decoder(args, size, shape)
         self.reward_head = mlp(size, [args.head_width] * args.head_layers, args.layer_norm, 1)
 
     def observe(self, frames: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
@@ -394,7 +413,8 @@ def model_losses(model: WorldModel, batch: Batch, args: Args) -> Losses:
     decoded = model.decoder(states.flatten(0, 1))
     frame = F.mse_loss(decoded, batch.frames.flatten(0, 1), reduction="sum") / (2 * len(decoded))
     kl = kl_loss(posterior, model.rssm.prior(states[..., : args.recurrent_size]), args.free_nats)
-    loss = args.pixel_weight * frame + kl + args.reward_weight * reward
+    termination = model.rssm.termination_loss(states, batch.terminated)
+    loss = args.pixel_weight * frame + kl + args.reward_weight * (reward + termination)
     return {"model": loss, "frame": frame, "kl": kl, "reward": reward}
 
 
@@ -406,10 +426,11 @@ def imagined_returns(
 ) -> Tensor:
     """What the model expects the plans, [time, env, candidate, action], to earn from each environment's state."""
     states, total = starts.repeat_interleave(plans.shape[2], 0), starts.new_zeros(())
+    alive = starts.new_ones(())  # the chance that the episode has not terminated
     for actions in plans.flatten(1, 2):
         states = rssm.imagine(states, actions, args.imagination_noise)
-        total = total + (last := reward(states))
-    return (total + tail_steps * last).view(plans.shape[1:3]) - args.action_cost * plans.square().sum((0, 3))
+        total, alive = total + alive * (last := reward(states)), alive * rssm.continues(states)
+    return (total + tail_steps * alive * last).view(plans.shape[1:3]) - args.action_cost * plans.square().sum((0, 3))
 
 
 def cross_entropy_method(
@@ -443,11 +464,14 @@ class Agent:
         self.args, self.device, self.rng, self.action_size = args, context.device, context.rng, context.action_size
         self.replay = Replay(args, context)
         self.mean_frame = torch.full(context.observation_shape, 127.5, device=self.device)
+        self.spread: Any = args.pixel_scale  # what centred observations are divided by
         self.reward_unit = 1.0  # what rewards are divided by
-        self.buffer = LocalBuffer(args)
-        self.embedding, _ = encoder(args, args.embedding_cnn_depth, [args.embedding_width, 64], args.embedding_size)
+        self.buffer, widths = LocalBuffer(args), [args.embedding_width, 64]
+        self.embedding, _ = encoder(
+            args, context.observation_shape, args.embedding_cnn_depth, widths, args.embedding_size
+        )
         self.embedding.to(self.device)
-        self.model = WorldModel(args, self.action_size).to(self.device)
+        self.model = WorldModel(args, context.observation_shape, self.action_size).to(self.device)
         self.optimiser = torch.optim.Adam(self.model.parameters(), args.model_lr, eps=args.adam_epsilon, fused=True)
         self.states = self.mean_frame.new_zeros(args.num_envs, self.model.state_size)  # while training
         self.plans = self.states.new_zeros(args.horizon, args.num_envs, self.action_size)
@@ -458,9 +482,9 @@ class Agent:
 
     def pixels(self, frames: np.ndarray) -> Tensor:
         pixels = self.upload(frames)
-        if (step := 2 ** (8 - self.args.bit_depth)) > 1:
+        if (step := 2 ** (8 - self.args.bit_depth)) > 1 and frames.dtype == np.uint8:
             pixels = pixels - pixels % step + step * torch.rand_like(pixels, dtype=torch.float32)
-        return pixels.float().sub_(self.mean_frame).div_(self.args.pixel_scale)
+        return (pixels - self.mean_frame).div_(self.spread)
 
     def frames(self, indices: np.ndarray) -> Tensor:
         return self.pixels(self.replay.frames[self.replay.slots[indices]])
@@ -472,8 +496,11 @@ class Agent:
         """Take the scale of rewards, and perhaps the mean frame, from the random steps."""
         largest = float(np.abs(self.replay.rewards[: self.replay.size]).max()) or 4
         self.reward_unit = 2.0 ** math.floor(math.log2(largest / 3.5))  # so that it becomes 3.5 to 7, like LoCA's
-        if self.args.subtract_mean_frame:
-            self.mean_frame = self.upload(self.replay.frames[: self.replay.size].mean(0)).float()
+        frames = self.replay.frames[: self.replay.size]
+        if self.args.subtract_mean_frame or frames.ndim == 2:
+            self.mean_frame = self.upload(frames.mean(0, float)).float()
+        if frames.ndim == 2:  # vectors are standardised
+            self.spread = self.upload(np.where(np.ptp(frames, 0), frames.std(0, float), 1)).float()
 
     def reward(self, states: Tensor) -> Tensor:
         return self.model.reward(states)
@@ -529,7 +556,12 @@ class Agent:
 
     def learn_model(self) -> Losses:
         replay, indices = self.replay, self.replay.sample(remembered := self.buffer.remembered(), self.rng)
-        columns = replay.actions[indices], self.rewards(indices), np.isin(indices, remembered, kind="table")
+        columns = (
+            replay.actions[indices],
+            self.rewards(indices),
+            replay.terminated[indices],
+            np.isin(indices, remembered, kind="table"),
+        )
         batch = Batch(self.frames(indices), *map(self.upload, columns))
         losses = self.model_losses(self.model, batch, self.args)
         self.optimiser.zero_grad()

@@ -57,6 +57,7 @@ class LoCAVectorEnv(VectorEnv, ABC):
     discount: ClassVar[float]  # of reported returns
     paying_steps: ClassVar[int] = 1  # the most that an episode can have
     map_axes: ClassVar[tuple[Axis, Axis]]  # x and y
+    changes = True  # from phase to phase
 
     def __init__(
         self,
@@ -132,6 +133,16 @@ class LoCAVectorEnv(VectorEnv, ABC):
     def pays(self) -> np.ndarray:
         """What T1 and T2 pay now."""
         return self.rewards[self.phase]
+
+    @property
+    def least_scale(self) -> float:
+        """What a score measures a shortfall against when the optimum is nearer to 0 than this."""
+        return 0.1 * np.abs(self.pays).max() * self.paying_steps
+
+    @property
+    def shortest_episode(self) -> int:
+        """In steps, for sizing a replay of frames. The domains that Dreamer and PlaNet can use never terminate."""
+        return self.episode_steps
 
     @property
     def starts_in_zone(self) -> bool:

@@ -8,8 +8,10 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from envs.errors import UserError
+from envs.gymnasium_batch import GymnasiumBatch, find, loaded, naming
 from envs.loca import LaterStarts, LoCAVectorEnv, Setup, Step, only_one, reward_table
 
 ENVIRONMENT_IDS = {
@@ -22,40 +24,53 @@ ENVIRONMENT_IDS = {
 
 @dataclass(frozen=True)
 class Task:
-    """A domain under one setup. `options` are the environment's other keywords, such as `action_repeat`."""
+    """An environment under one setup. `options` are its other keywords, such as `action_repeat`."""
 
-    env: str
+    env: str  # one of ENVIRONMENT_IDS, or any Gymnasium id
     setup: Setup = "loca"
     options: dict[str, Any] = field(default_factory=dict)
     rewards: Sequence[Sequence[float]] = field(default_factory=reward_table)  # what T1 and T2 pay in each phase
     later_starts: LaterStarts = "zone"  # where training episodes start after the first change
 
-    def make(self, num_envs: int, phase: int = 1, evaluation: bool = False) -> LoCAVectorEnv:
-        if self.env not in ENVIRONMENT_IDS:
-            raise UserError(f"env must be one of {', '.join(ENVIRONMENT_IDS)}, not {self.env!r}")
-        keywords = {"setup": self.setup, "phase": phase, "evaluation": evaluation, **self.options}
-        if (reward_table(self.rewards), self.later_starts) != (reward_table(), "zone"):  # LoCA's need not be told
-            keywords |= {"rewards": self.rewards, "later_starts": self.later_starts}
-        env = gym.make_vec(ENVIRONMENT_IDS[self.env], num_envs, **keywords)
-        assert isinstance(env, LoCAVectorEnv)
-        return env
+    @property
+    def spec(self) -> EnvSpec:
+        rendered = self.options.get("from_pixels") or self.options.get("render_mode")
+        return find(ENVIRONMENT_IDS.get(self.env, self.env), bool(rendered))
+
+    @property
+    def is_loca(self) -> bool:
+        """Whether it is a subclass of `LoCAVectorEnv`, which has maps and can be saved in the middle of an episode."""
+        with naming(self.env):
+            batch = loaded(self.spec.vector_entry_point)
+        return isinstance(batch, type) and issubclass(batch, LoCAVectorEnv)
+
+    def make(self, num_envs: int, phase: int = 1, evaluation: bool = False) -> Any:
+        """A `LoCAVectorEnv` or a `GymnasiumBatch`."""
+        keywords: dict[str, Any] = {"phase": phase, "evaluation": evaluation, **self.options}
+        own = {"setup": self.setup, "rewards": reward_table(self.rewards), "later_starts": self.later_starts}
+        usual = {"setup": "loca", "rewards": reward_table(), "later_starts": "zone"}  # LoCA's need not be told
+        keywords |= {name: value for name, value in own.items() if value != usual[name]}
+        if self.is_loca:
+            return gym.make_vec(self.spec, num_envs, setup=keywords.pop("setup", self.setup), **keywords)
+        return GymnasiumBatch(self.spec, num_envs, **keywords)
 
 
 class Schedule(gym.vector.VectorWrapper):
     """A vector environment that moves on after `phase1_steps`, and then after every `phase2_steps`.
 
     Steps are summed over the parallel environments and counted before action repeat. A phase ends on the first call of
-    `step` that reaches its count. Each change truncates the episodes under way. With `phase2_steps=0` there is none.
+    `step` that reaches its count. Each change truncates the episodes under way. There is none with
+    `phase2_steps=0`, or if the environment takes no `phase`.
     """
 
-    env: LoCAVectorEnv
+    env: LoCAVectorEnv | GymnasiumBatch
 
     def __init__(self, task: Task, phase1_steps: int, phase2_steps: int, num_envs: int = 1) -> None:
         if phase1_steps < 1 or phase2_steps < 0:
             raise UserError(f"phase 1 needs 1 step or more and phase 2 0 or more, not {phase1_steps}, {phase2_steps}")
         super().__init__(task.make(num_envs))
         self.task, self.phase1_steps, self.phase2_steps = task, phase1_steps, phase2_steps
-        self.phases, self.global_step = len(task.rewards) if phase2_steps else 1, 0
+        self.phases, self.global_step = len(task.rewards) if phase2_steps and self.env.changes else 1, 0
         self.phase_ends: list[int] = []  # the global step at which each finished phase ended
 
     @property
@@ -73,9 +88,10 @@ class Schedule(gym.vector.VectorWrapper):
 
     @property
     def max_observations(self) -> int:
-        """A bound on what `reset` and `step` return for one environment, if episodes run to their time limit."""
+        """A bound on what `reset` and `step` return for one environment."""
         steps = self.total_steps / self.num_envs
-        return math.ceil(steps / self.env.action_repeat + steps / self.env.episode_steps) + 1 + 2 * max(2, self.phases)
+        starts = steps / self.env.shortest_episode
+        return math.ceil(steps / self.env.action_repeat + starts) + 1 + 2 * max(2, self.phases)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         """Start new episodes. A schedule that has finished starts again from its first phase."""

@@ -43,7 +43,7 @@ def log_evaluation(
     row = run.log(schedule.global_step, evaluator.metrics[schedule.global_step] | speed | logged)
     say(f"step {schedule.global_step:,}, phase {schedule.phase}, {run.wall_seconds:.0f} s: {evaluation}")
     if evaluator.phase_ended:
-        if expect:
+        if expect and schedule.task.is_loca:
             row["maps"] = reward_maps(schedule.task, schedule.phase, expect)
             run.save_arrays(f"maps/phase{schedule.phase}.npz", row["maps"])
         if run.flags["capture_video"]:

@@ -21,26 +21,29 @@ Policy = Callable[[np.ndarray], np.ndarray]
 @dataclass(frozen=True)
 class Evaluation:
     returns: np.ndarray  # without noise, [episode]
-    optimal_returns: np.ndarray  # from the same starts
+    optimal_returns: np.ndarray | None  # from the same starts, if they are known
     video: np.ndarray  # of the first episode, [time, height, width, 3]
     least_scale: float = 0.0  # what a shortfall is measured against when the optimum is nearer to 0 than this
 
     @property
-    def score(self) -> float:
+    def score(self) -> float | None:
         """1 less the shortfall, as a share of the optimum's size. For a positive optimum, that is their ratio."""
+        if self.optimal_returns is None:
+            return None
         optimum = self.optimal_returns.mean()
         scale = max(abs(optimum), self.least_scale) or 1
         return float((self.returns.mean() + (scale - optimum)) / scale)
 
     @property
-    def metrics(self) -> dict[str, float]:
-        return {
-            "eval/episodic_return": float(self.returns.mean()),
-            "eval/optimal_return": float(self.optimal_returns.mean()),
-            "eval/score": self.score,
-        }
+    def metrics(self) -> dict[str, Any]:
+        metrics: dict[str, Any] = {"eval/episodic_return": float(self.returns.mean())}
+        if self.optimal_returns is not None:
+            metrics |= {"eval/optimal_return": float(self.optimal_returns.mean()), "eval/score": self.score}
+        return metrics
 
     def __str__(self) -> str:
+        if self.optimal_returns is None:
+            return f"return {self.returns.mean():.5g} ({len(self.returns)} episodes)"
         digits = 3 if abs(self.optimal_returns.mean()) < 0.5 else 1
         returns = f"return {self.returns.mean():.{digits}f} of {self.optimal_returns.mean():.{digits}f}"
         return f"score {self.score:.3f} ({returns}, {len(self.returns)} episodes)"
@@ -50,16 +53,15 @@ def evaluate(task: Task, phase: int, policy: Policy, episodes: int, seed: int) -
     """Run the episodes side by side from the evaluation starts, in an environment of their own."""
     with closing(task.make(episodes, phase, evaluation=True)) as env:
         observations, _ = env.reset(seed=seed)
-        optimal_returns = env.optimal_returns()
-        returns, running, first_episode = np.zeros(episodes), np.ones(episodes, bool), [observations[0].copy()]
+        optimal_returns, video = env.optimal_returns(), [env.picture(observations[0].copy())]
+        returns, running = np.zeros(episodes), np.ones(episodes, bool)
         while running.any():
             observations, _, terminated, truncated, _ = env.step(policy(observations))
             returns[running] = env.true_return[running]
             if running[0]:
-                first_episode.append(observations[0].copy())
+                video.append(env.picture(observations[0].copy()))
             running &= ~(terminated | truncated)
-    video = np.stack([env.picture(each) for each in first_episode])
-    return Evaluation(returns, optimal_returns, video, 0.1 * np.abs(env.pays).max() * env.paying_steps)
+    return Evaluation(returns, optimal_returns, np.stack(video), env.least_scale)
 
 
 def verdict(first: float, *later: float) -> str:
@@ -95,8 +97,8 @@ class Evaluator:
 
     @property
     def curve(self) -> list[tuple[int, float]]:
-        """(global step, score)"""
-        return [(step, metrics["eval/score"]) for step, metrics in self.metrics.items()]
+        """(global step, score). Empty if the optimum is not known."""
+        return [(step, metrics["eval/score"]) for step, metrics in self.metrics.items() if "eval/score" in metrics]
 
     @property
     def phase_ended(self) -> bool:
@@ -122,7 +124,7 @@ class Evaluator:
         step, phase, metrics = self.schedule.global_step, self.schedule.phase, evaluation.metrics
         if updates is not None:
             metrics["charts/updates"] = updates
-        if expect and phase > 1:
+        if expect and phase > 1 and self.schedule.task.is_loca:
             self.changes[phase] = self.changes.get(phase) or Change(self.schedule.task, phase)
             metrics["eval/model_error"] = self.changes[phase].model_error(expect)
         self.metrics[step] = metrics
@@ -141,12 +143,12 @@ class Evaluator:
 
     def summary(self) -> dict[str, Any]:
         ends = self.schedule.phase_ends
-        scores = [self.metrics[end]["eval/score"] for end in ends]
+        scores: list[Any] = [self.metrics[end].get("eval/score") for end in ends]
         changes = [self.adaptation(*pair) for pair in pairwise(ends)]
         return {
             "phase1_score": scores[0],
             "phase2_score": scores[1] if changes else None,
-            "verdict": verdict(*scores),
+            "verdict": None if None in scores else verdict(*scores),
             "steps_to_adapt": changes[0]["steps_to_adapt"] if changes else None,
             "switch_step": ends[0] if changes else None,
             "phase_returns": [self.metrics[end]["eval/episodic_return"] for end in ends],

@@ -13,7 +13,7 @@ import tyro
 from envs.errors import UserError
 from envs.experiment.run import read_config
 from envs.loca import LaterStarts, Setup, reward_table
-from envs.schedule import Task
+from envs.schedule import ENVIRONMENT_IDS, Task
 
 A = TypeVar("A")
 
@@ -98,7 +98,7 @@ class RunArgs:
 class LoCAArgs(RunArgs):
     """The flags of every agent on LoCA. A script's presets give them values of its own."""
 
-    env: str = "mountaincar-loca"  # the environment
+    env: str = "mountaincar-loca"  # mountaincar-loca, minigrid-loca, or any Gymnasium id, as Id or module:Id
     setup: Setup = "loca"  # loca1 adds reward noise, loca2 also a slippery zone
     preset: Literal["quick", "paper", "smoke"] = "quick"  # any other flag beats the preset
     rewards: Rewards = dataclasses.field(default_factory=reward_table)  # what T1 and T2 pay in each phase
@@ -108,7 +108,8 @@ class LoCAArgs(RunArgs):
     from_run: Path | None = None  # begin where that run's first phase ended, with its settings
     random_steps: Count = 1000  # steps of the random policy at the start (m)
     num_envs: Parallel = 128  # parallel environments
-    frame_size: Size = 20  # frames are averaged down to this side, which must divide theirs
+    from_pixels: bool = False  # observe a Gymnasium environment's rendered frames
+    frame_size: Size = 20  # frames are averaged down to a square of this side
     channels: Literal[1, 3] = 1  # 1 turns them grey
     eval_every: Count = 10_000  # steps between evaluations
     first_eval: Count = 400  # steps from a change to an extra evaluation; the gap doubles until it is --eval-every
@@ -121,7 +122,11 @@ class LoCAArgs(RunArgs):
 
     @property
     def task(self) -> Task:
-        return Task(self.env, self.setup, {}, self.rewards, self.later_starts)
+        options = {"standard": True, "from_pixels": self.from_pixels}
+        task = Task(self.env, self.setup, options | ({"render_mode": "rgb_array"} if self.capture_video else {}))
+        if task.is_loca and self.from_pixels:
+            raise UserError(f"--from-pixels is for Gymnasium's environments: {self.env} has observations of its own")
+        return Task(self.env, self.setup, {} if task.is_loca else task.options, self.rewards, self.later_starts)
 
     def check(self) -> None:
         if self.phase1_steps <= self.random_steps:
@@ -130,24 +135,28 @@ class LoCAArgs(RunArgs):
 
 @dataclasses.dataclass(kw_only=True)
 class ReacherArgs(LoCAArgs):
-    """Those, and the flags of the Reachers."""
+    """Those, and the flags of the agents for continuous control."""
 
-    env: Literal["reacher-loca", "random-reacher-loca"] = "reacher-loca"  # the environment
+    ACTIONS = "continuous"  # any other kind is refused
+    env: str = "reacher-loca"  # reacher-loca, random-reacher-loca, or any Gymnasium id, as Id or module:Id
     renderer: Literal["builtin", "mujoco"] = "builtin"  # mujoco needs OpenGL
     action_repeat: Count = 4  # environment steps per action
     num_envs: Parallel = 16  # parallel environments
-    frame_size: Size = 32  # frames are averaged down to this side, which must divide theirs
+    frame_size: Size = 32  # frames are averaged down to a square of this side
     eval_every: Count = 8_000  # steps between evaluations
 
     @property
     def task(self) -> Task:
-        return dataclasses.replace(
-            super().task, options={"action_repeat": self.action_repeat, "renderer": self.renderer}
-        )
+        task = super().task
+        options = {"action_repeat": self.action_repeat} | ({"renderer": self.renderer} if task.is_loca else {})
+        return dataclasses.replace(task, options=task.options | options)
 
 
 def preset_values(presets: Mapping[str, Mapping[str, Any]], preset: str, env: str) -> dict[str, Any]:
-    return {**presets.get(preset, {}), **presets.get(f"{preset} {env}", {})}
+    """An environment that is not one of LoCA's has the values for `gymnasium`, before any of its own."""
+    env = {id: name for name, id in ENVIRONMENT_IDS.items()}.get(env, env)
+    keys = [preset, *[f"{preset} gymnasium"] * (env not in ENVIRONMENT_IDS), f"{preset} {env}"]
+    return {name: value for key in keys for name, value in presets.get(key, {}).items()}
 
 
 def parse(
@@ -176,7 +185,7 @@ def parse(
     names -= {"run_dir", "from_run", "evaluate", "device", "compile"}  # these belong to one command, or one machine
     remembered = saved["settings"] if first.evaluate else saved["launch"] | saved["settings"]
     settings = {name: value for name, value in remembered.items() if name in names}
-    preset, env = settings.get("preset", first.preset), settings.get("env", first.env)  # tyro refuses unknown ones
+    preset, env = settings.get("preset", first.preset), settings.get("env", first.env)
     defaults = preset_values(presets, preset, env) | settings
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # `Run` refuses another script's settings
         return tyro.cli(cls, args=argv, default=cls(**defaults), description=about)

@@ -46,18 +46,20 @@ class Transitions(NamedTuple):
 
     observations: np.ndarray
     actions: np.ndarray
-    rewards: np.ndarray  # under action repeat, the part earned on the step that the next observation shows
+    rewards: np.ndarray  # under action repeat, Reacher's is that of the last step, and Gymnasium's the mean
     next_observations: np.ndarray
     terminated: np.ndarray  # false at a time limit
     episode_start: np.ndarray  # whether the next observation is an episode's first
 
 
 def shrink(frames: np.ndarray, size: int, channels: int) -> np.ndarray:
-    """[env, side, side, 3] → [env, channel, size, size], by averaging."""
-    side = frames.shape[1]
-    if side % size:
-        raise UserError(f"--frame-size must divide the side of the environment's frames, {side}")
-    column = Image.fromarray(frames.reshape(-1, side, 3)).convert("L" if channels == 1 else "RGB").reduce(side // size)
+    """[env, height, width, 3] → [env, channel, size, size], by averaging."""
+    height, width = frames.shape[1:3]
+    column = Image.fromarray(frames.reshape(-1, width, 3)).convert("L" if channels == 1 else "RGB")
+    if height % size or width % size:
+        column = column.resize((size, len(frames) * size), Image.Resampling.BOX)
+    else:  # several times faster
+        column = column.reduce((width // size, height // size))
     return np.asarray(column).reshape(len(frames), size, size, channels).transpose(0, 3, 1, 2).copy()
 
 
@@ -69,6 +71,10 @@ class Experiment(BaseExperiment):
     def __init__(self, args: LoCAArgs, run: Run, cleanup: ExitStack) -> None:
         super().__init__(args, run, cleanup)
         torch.set_float32_matmul_precision(args.matmul_precision)
+        with closing(replace(args.task, options={}).make(1)) as env:
+            kind = "discrete" if hasattr(env.single_action_space, "n") else "continuous"
+        if (needed := getattr(args, "ACTIONS", kind)) != kind:
+            raise UserError(f"{run.algo}.py needs {needed} actions, but {args.env} has {env.single_action_space}")
         self.schedule = Schedule(args.task, args.phase1_steps, args.phase2_steps, args.num_envs)
         cleanup.enter_context(closing(self.schedule))
         self.evaluator = Evaluator(
@@ -89,7 +95,8 @@ class Experiment(BaseExperiment):
         context = Context(self.observations.shape[1:], actions, self.device, capacity * args.num_envs, rng, self.zeros)
         parent = None
         if not args.evaluate:
-            title = f"{self.run.algo} on {args.env}, {args.setup}, {args.preset}, seed {args.seed}"
+            setup = args.setup if self.schedule.env.changes else "one phase"
+            title = f"{self.run.algo} on {args.env}, {setup}, {args.preset}, seed {args.seed}"
             if args.from_run and not (self.run.folder / CHECKPOINT).exists():
                 parent = Parent(args.from_run.expanduser(), self.run)
             self.open(title, self.memory_needs(build, context))
@@ -143,8 +150,10 @@ class Experiment(BaseExperiment):
             yield
 
     def observed(self, observations: np.ndarray) -> np.ndarray:
-        pixels = observations.ndim == 4
-        return shrink(observations, self.args.frame_size, self.args.channels) if pixels else observations
+        """Vectors of floats, or frames of bytes. A one-hot vector becomes a frame with one pixel in each channel."""
+        if observations.ndim == 4:
+            return shrink(observations, self.args.frame_size, self.args.channels)
+        return 255 * observations[..., None, None] if observations.dtype == np.uint8 else observations
 
     # ------------------------------------------------------------------------------------------------------ Recording
 
@@ -162,7 +171,7 @@ class Experiment(BaseExperiment):
         self.record["clusters"] |= {f"reward_{k}": reward for k, reward in enumerate(rewards)}
         self.record["summary"] = {"alarm_steps": []} | self.record["summary"] | {"partial_models": len(rewards)}
         if len(rewards) == 1:
-            say("exploration found no reward that sets some states apart: carrying on with one model")
+            say("exploration found no regions with a steady reward of their own: carrying on with one model")
         else:
             say(f"{len(rewards)} partial models, with rewards {', '.join(f'{reward:z.3g}' for reward in rewards)}")
 

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import re
 import resource
 import shutil
 import subprocess
@@ -158,7 +159,8 @@ class Run:
         self.algo, self.flags, self.script_digest = algo, flags, script_digest(algo)
         self.settings = {name: value for name, value in flags.items() if name not in LAUNCH_FLAGS}
         self.id = uuid.uuid4().hex[:8]
-        name = f"{algo}__{flags.get('env', 'run')}__{time.strftime('%Y%m%d-%H%M%S')}__{self.id}"
+        env = re.sub(r"[^\w.-]", "-", flags.get("env", "run"))  # an id may have a slash or a colon
+        name = f"{algo}__{env}__{time.strftime('%Y%m%d-%H%M%S')}__{self.id}"
         self.folder = Path(flags.get("run_dir") or Path("runs") / name).expanduser()
         self.earlier_seconds, self.started = 0.0, time.monotonic()
         self.saved_at, self.earlier_cpu_seconds, self.earlier_peak = self.started, 0.0, 0.0
@@ -310,8 +312,9 @@ class Run:
                     np.save(member, values)
 
     def save_video(self, name: str, frames: np.ndarray) -> Path:
-        """An enlarged GIF at 25 frames a second."""
-        first, *rest = (Image.fromarray(frame.repeat(4, 0).repeat(4, 1)) for frame in frames)
+        """A GIF at 25 frames a second, enlarged if they are small."""
+        zoom = 4 if frames.shape[2] <= 128 else 1
+        first, *rest = (Image.fromarray(frame.repeat(zoom, 0).repeat(zoom, 1)) for frame in frames)
         with self.replacing(f"videos/{name}.gif") as file:
             first.save(file, "GIF", append_images=rest, duration=40, loop=0)
         return self.folder / f"videos/{name}.gif"

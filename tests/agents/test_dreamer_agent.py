@@ -99,7 +99,7 @@ def test_a_frame_is_stored_once_with_the_action_and_reward_that_led_to_it():
 
 def test_a_state_depends_on_the_action_in_its_own_row_and_on_none_later():
     args = smoke()
-    model, actions = dreamer.WorldModel(args, 2), torch.zeros(4, 1, 2, requires_grad=True)
+    model, actions = dreamer.WorldModel(args, (1, 16, 16), 2), torch.zeros(4, 1, 2, requires_grad=True)
     states, _ = model.observe(torch.zeros(4, 1, args.channels, args.frame_size, args.frame_size), actions)
     (gradient,) = torch.autograd.grad(states[1, 0, 0], actions)
     assert gradient.flatten(1).any(1).tolist() == [True, True, False, False]

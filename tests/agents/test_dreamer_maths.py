@@ -17,8 +17,10 @@ SMOKE = dreamer.PRESETS["smoke"]
 
 def test_lambda_returns_by_hand():
     # R2 = 3 + 0.5 × 30 = 18;  R1 = 2 + 0.5 × (0.75 × 20 + 0.25 × 18) = 11.75;  R0 = 1 + 0.5 × (7.5 + 0.25 × 11.75)
-    returns = dreamer.lambda_returns(tensor([1.0, 2, 3]), tensor([10.0, 20, 30]), 0.5, 0.25)
+    returns = dreamer.lambda_returns(tensor([1.0, 2, 3]), tensor([10.0, 20, 30]), tensor([0.5] * 3), 0.25)
     assert returns.tolist() == [6.21875, 11.75, 18]
+    returns = dreamer.lambda_returns(tensor([1.0, 2, 3]), tensor([10.0, 20, 30]), tensor([0.5, 0, 0.5]), 0.25)
+    assert returns.tolist() == [1 + 0.5 * (7.5 + 0.25 * 2), 2, 18]  # the second action ends the episode
 
 
 @given(st.integers(1, 8), st.floats(0, 1), st.floats(0, 1))
@@ -27,7 +29,8 @@ def test_a_lambda_return_is_the_weighted_mean_of_n_step_returns(horizon, discoun
     powers = discount ** np.arange(horizon)
     n_step = np.cumsum(powers * rewards) + discount * powers * values
     weights = mix ** np.arange(horizon) * np.append(np.full(horizon - 1, 1 - mix), 1)
-    assert dreamer.lambda_returns(tensor(rewards), tensor(values), discount, mix)[0] == pytest.approx(weights @ n_step)
+    returns = dreamer.lambda_returns(tensor(rewards), tensor(values), torch.full((horizon,), discount), mix)
+    assert returns[0] == pytest.approx(weights @ n_step)
 
 
 def test_kl_by_hand_with_its_gradient_balanced_and_free_nats(monkeypatch):
@@ -97,7 +100,7 @@ def test_latents_are_one_hot_samples_with_the_gradient_of_their_probabilities():
 
 
 def test_imagined_reward_is_the_heads_weighed_by_the_gate():
-    model = dreamer.WorldModel(dreamer.Args(**SMOKE), 2).requires_grad_(False)
+    model = dreamer.WorldModel(dreamer.Args(**SMOKE), (1, 16, 16), 2).requires_grad_(False)
     outputs = [*zip(model.reward_heads, [0.0, 2, 4, 100], strict=False), (model.gate, tensor([5, 2, 1, 9, 9, 9]).log())]
     for network, bias in outputs:
         network[-1].weight.zero_()
@@ -110,6 +113,21 @@ class ShowsItsLastAction:
 
     def imagine(self, state, action):
         return action
+
+    def continues(self, states):
+        return torch.ones_like(states[..., 0])
+
+
+def test_nothing_is_learned_from_beyond_a_termination():
+    class Ended(ShowsItsLastAction):
+        def continues(self, states):
+            return (states[..., 0] > 1).float()  # only the start
+
+    args = dreamer.Args(layers=1, horizon=3, reward_scale=1)
+    behaviour = dreamer.Behaviour(args, 2, 2, CPU)
+    torch.nn.init.zeros_(behaviour.critic[-1].weight), torch.nn.init.zeros_(behaviour.critic[-1].bias)
+    losses = dreamer.behaviour_losses(Ended(), lambda s: 3 + 0 * s[..., 0], behaviour, torch.full((4, 2), 2.0), args)
+    assert losses["critic"].item() == pytest.approx(3**2 / 2 / 3)  # one reward, in one step of three
 
 
 @pytest.mark.parametrize("estimator", ["dynamics", "reinforce"])
@@ -135,11 +153,13 @@ def test_each_actor_gradient_is_the_slope_of_the_expected_reward(estimator):
 
 
 def test_compiled_losses_have_no_graph_break_agree_with_eager_and_draw_fresh_noise():
-    args = dreamer.Args(**SMOKE | {"actor_gradient": "dynamics", "horizon": 1})
-    model = dreamer.WorldModel(args, 2)
+    args = dreamer.Args(**SMOKE | {"actor_gradient": "dynamics", "horizon": 1, "predict_termination": True})
+    model = dreamer.WorldModel(args, (1, 16, 16), 2)
     behaviour = dreamer.Behaviour(args, model.state_size, 2, CPU)
     frames = torch.randn(2, 3, args.channels, args.frame_size, args.frame_size)
-    batch = dreamer.Batch(frames, torch.rand(2, 3, 2), torch.rand(2, 3), torch.randint(-1, 3, (2, 3)))
+    batch = dreamer.Batch(
+        frames, torch.rand(2, 3, 2), torch.rand(2, 3), torch.rand(2, 3) < 0.5, torch.randint(-1, 3, (2, 3))
+    )
 
     def both():
         losses, states = dreamer.model_losses(model, batch, 3, False, args)
@@ -180,7 +200,7 @@ def test_a_sequence_that_goes_blind_stays_so_and_its_states_ignore_those_frames(
     assert shares[6:].tolist() == pytest.approx([0.25] * 6, abs=0.02)
 
     frames = torch.randn(3, 1, 1, 16, 16, requires_grad=True)
-    model = dreamer.WorldModel(dreamer.Args(**dreamer.PRESETS["smoke"]), 2)
+    model = dreamer.WorldModel(dreamer.Args(**dreamer.PRESETS["smoke"]), (1, 16, 16), 2)
     states, _ = model.observe(frames, torch.zeros(3, 1, 2), torch.tensor([False, True, True]).view(3, 1, 1))
     (gradient,) = torch.autograd.grad((states * torch.randn_like(states)).sum(), frames)
     assert gradient.flatten(1).any(1).tolist() == [True, False, False]

@@ -15,6 +15,14 @@ class PointMass:
     def imagine(self, state, action, noise):
         return state + action
 
+    def continues(self, states):
+        return (states[:, 0] < 100).float()  # the episode ends there
+
+
+def test_a_plan_earns_nothing_after_a_termination():
+    plans, args = tensor([60.0, 60, 60]).view(3, 1, 1, 1), planet.Args(action_cost=0)
+    assert planet.imagined_returns(PointMass(), lambda s: s[:, 0], torch.zeros(1, 1), plans, 5, args) == 60 + 120
+
 
 def search(reward, starts, **changes):
     args = planet.Args(**planet.PRESETS["paper"] | changes)
@@ -79,11 +87,15 @@ def test_five_bit_frames_are_uniform_within_their_bin():
 
 def test_a_masked_reward_is_not_learned_from():
     args = planet.Args(**planet.PRESETS["smoke"])
-    model = planet.WorldModel(args, 2).requires_grad_(False)
+    model = planet.WorldModel(args, (1, 16, 16), 2).requires_grad_(False)
     model.reward_head[-1].weight.zero_()
     model.reward_head[-1].bias.fill_(1)
     batch = planet.Batch(
-        torch.zeros(3, 1, 1, 16, 16), torch.zeros(3, 1, 2), tensor([[9.0], [2], [4]]), tensor([[False], [True], [True]])
+        torch.zeros(3, 1, 1, 16, 16),
+        torch.zeros(3, 1, 2),
+        tensor([[9.0], [2], [4]]),
+        torch.zeros(3, 1),
+        tensor([[False], [True], [True]]),
     )
     assert planet.model_losses(model, batch, args)["reward"] == (1 + 9) / 2 / 2
 

@@ -54,7 +54,7 @@ def test_a_run_leaves_its_record_and_a_clean_log(finished):
     scores = {row["global_step"]: row["eval/score"] for row in rows}
     assert (summary["phase1_score"], summary["phase2_score"]) == (scores[32_000], scores[40_000])
     assert {"eval/episodic_return", "eval/optimal_return", "charts/SPS", "losses/kl", "losses/actor"} <= set(rows[1])
-    assert config["format_version"] == 2 and config["settings"]["preset"] == "smoke" and config["versions"]["torch"]
+    assert config["format_version"] == 3 and config["settings"]["preset"] == "smoke" and config["versions"]["torch"]
     for phase in (1, 2):
         with Image.open(folder / f"videos/phase{phase}.gif") as video:
             assert video.n_frames > 1
@@ -98,7 +98,7 @@ def signal_at(words, text, number, **options):
 
 def test_ctrl_c_and_sigterm_save_and_the_printed_command_carries_on_exactly(finished, tmp_path, monkeypatch):
     words = command()
-    for text, number in [("rewards 0.00, 2.00, 4.00", signal.SIGINT), ("alarm", signal.SIGTERM)]:
+    for text, number in [("rewards 0, 2, 4", signal.SIGINT), ("alarm", signal.SIGTERM)]:
         status, rest = signal_at(words, text, number, cwd=tmp_path)
         assert status == 128 + number
         words = shlex.split(rest.splitlines()[-1])
@@ -169,7 +169,7 @@ def test_a_flag_beats_the_preset():
 
 @pytest.mark.parametrize(
     "words",
-    "--env pong|--preset fast|--setup loca3|--phase1-steps -5|--phase1-steps 0|--phase1-steps 1.5|--seed nan|"  # noqa: SIM905
+    "--preset fast|--setup loca3|--phase1-steps -5|--phase1-steps 0|--phase1-steps 1.5|--seed nan|"  # noqa: SIM905
     "--phase2-steps lots|--discount 1.1|--model-lr 0|--model-lr inf|--num-envs 1e9|--threads 1e10|--no-such 1".split(
         "|"
     ),
@@ -187,7 +187,6 @@ def test_a_senseless_flag_is_named(words, capsys):
         ("--device gpu", "gpu is not available"),
         ("--action-repeat 7", "action repeat must divide"),
         ("--sequence-length 1000", "--sequence-length"),
-        ("--frame-size 30", "must divide"),
         ("--phase1-steps 1e3", "must exceed --random-steps"),
         ("--embedding-batch-size 1e5", "needs about .* GB of memory"),
         ("--cnn-depth 8", "--frame-size 64"),

@@ -43,7 +43,7 @@ def test_a_run_stopped_at_every_evaluation_equals_the_unbroken_one(script, env, 
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("--convolutions", "needs --env minigrid-loca"),
+        ("--convolutions", "needs frames"),
         ("--phase1-steps 10", "must exceed --random-steps"),
         ("--phase2-steps 1e14", "needs about .* GB of memory"),
         ("--device cuda:99", "not available"),
