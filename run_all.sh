@@ -41,7 +41,7 @@ set_up() {
     "$base" -m venv "$root/.venv"
   fi
   echo "Installing requirements.txt into .venv" >&2
-  (cd "$root" && "$python" -m pip install --quiet -r requirements.txt)
+  (cd "$root" && "$python" -m pip install -r requirements.txt >&2)  # on Linux, torch brings gigabytes for CUDA
   echo "$wanted" >"$stamp"
 }
 

@@ -65,6 +65,7 @@ class Args(ReacherArgs):
     pixel_weight: NonNegative = 8.0  # weight of the frames' negative log-likelihood
     reward_weight: NonNegative = 10.0  # weight of the rewards'
     model_lr: Positive = 1.5e-3  # learning rate of the world model
+    pretrain_boost: Positive = 1.0  # factor on it for half of the pretraining, which falls to 1 over the rest
 
     # Actor and critic
     horizon: Size = 6  # imagined steps (H)
@@ -97,9 +98,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         head_width=192,
     ),
     "quick gymnasium": dict(
-        phase1_steps=60_000, phase2_steps=30_000, eval_every=5_000, eval_episodes=8, final_episodes=20,
-        num_envs=4, action_repeat=2, random_steps=8_000, pretrain_updates=500, train_every=12, action_noise=0.1,
-        predict_termination=True, opening_share=0.0, horizon=12, discount=0.98, entropy_weight=3e-3,
+        phase1_steps=60_000, phase2_steps=30_000, eval_every=10_000, eval_episodes=4, final_episodes=30,
+        num_envs=8, random_steps=16_000, pretrain_updates=1500, train_every=12, model_lr=3e-4, pretrain_boost=10.0,
+        predict_termination=True, horizon=10, actor_gradient="dynamics", entropy_weight=1e-3, actor_lr=3e-4,
     ),
     "paper": dict(  # Table 10, and the LoCA authors' DreamerV2
         phase1_steps=1_000_000, phase2_steps=1_000_000, eval_every=10_000, eval_episodes=8, final_episodes=100,
@@ -332,6 +333,12 @@ def descend(loss: Tensor, *optimisers: torch.optim.Optimizer) -> None:
         optimiser.zero_grad()
 
 
+def pretraining_lr(update: int, args: Args) -> float:
+    """Up from --model-lr, level, and back down to it. A high rate learns fast, but leaves the model noisy."""
+    share = min(update / 100, 1, 2 - 2 * (update + 1) / args.pretrain_updates)
+    return args.model_lr * (1 + share * (args.pretrain_boost - 1))
+
+
 def compiled(function: Callable, args: Args) -> Callable:
     """With --compile, the function and its gradient each become one CUDA graph."""
     if not args.compile:
@@ -512,7 +519,8 @@ def train(args: Args, experiment: Experiment) -> None:
         agent.replay.add(experiment.step(agent.random_actions()))
     if experiment.once("calibration"):
         agent.calibrate()
-    for _ in experiment.repeat("pretraining", args.pretrain_updates):
+    for update in experiment.repeat("pretraining", args.pretrain_updates):
+        agent.optimiser.param_groups[0]["lr"] = pretraining_lr(update, args)
         experiment.log(agent.learn_model()[0])
 
     for _ in experiment.steps("learning"):

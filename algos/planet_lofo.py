@@ -40,7 +40,7 @@ from envs.experiment.loca import Context, Experiment, Losses, Transitions
 class Args(ReacherArgs):
     random_steps: Count = 1_536_000  # steps of the random policy at the start (m)
     hold_probability: Fraction = 0.4  # chance that the random policy keeps its last action
-    pretrain_updates: Natural = 9000  # updates of the world model straight after the random steps
+    pretrain_updates: Natural = 6000  # updates of the world model straight after the random steps
     train_every: Count = 64  # steps per update from then on
     action_noise: NonNegative = 0.3  # standard deviation of the noise added to training actions
 
@@ -78,7 +78,8 @@ class Args(ReacherArgs):
     pixel_weight: NonNegative = 2.0  # weight of the frames' negative log-likelihood
     reward_weight: NonNegative = 10.0  # weight of the rewards'
     free_nats: NonNegative = 1.0  # KL that costs nothing
-    model_lr: Positive = 1.5e-3  # learning rate of the world model
+    model_lr: Positive = 3e-4  # learning rate of the world model
+    pretrain_boost: Positive = 10.0  # factor on it for half of the pretraining, which falls to 1 over the rest
     adam_epsilon: Positive = 1e-5  # Adam's ε
     max_grad_norm: Positive = 100.0  # gradients are clipped to this norm
 
@@ -112,10 +113,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick": dict(phase1_steps=1_552_000, phase2_steps=80_000, eval_episodes=16, final_episodes=64, action_repeat=8),
     "quick random-reacher-loca": dict(channels=3),  # untuned: the paper runs PlaNet on Reacher alone
     "quick gymnasium": dict(
-        phase1_steps=30_000, phase2_steps=15_000, eval_every=5_000, eval_episodes=4, final_episodes=20,
-        num_envs=4, action_repeat=2, random_steps=16_000, pretrain_updates=3000, train_every=8, action_noise=0.1,
-        predict_termination=True, opening_share=0.0,
-        horizon=12, iterations=3, candidates=100, searches=10**6, tail_steps=3.0, action_cost=0.0,
+        phase1_steps=50_000, phase2_steps=25_000, eval_every=10_000, eval_episodes=4, final_episodes=30,
+        num_envs=8, action_repeat=4, random_steps=40_000, pretrain_updates=4000, train_every=8,
+        predict_termination=True, horizon=12, candidates=200, searches=10**6, tail_steps=3.0, action_cost=0.0,
     ),
     "paper": dict(  # Table 9, and PlaNet's own code
         phase1_steps=300_000, phase2_steps=200_000, eval_every=15_000, eval_episodes=5, final_episodes=32,
@@ -124,7 +124,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         bit_depth=5, subtract_mean_frame=False, pixel_scale=255.0, cnn_depth=32, coder_layers=0, recurrent_size=200,
         latents=30, head_layers=3, head_width=300, layer_norm=False,
         batch_size=50, sequence_length=50, opening_share=0.0, pixel_weight=1.0, free_nats=3.0,
-        model_lr=1e-3, adam_epsilon=1e-4, max_grad_norm=1000.0,
+        model_lr=1e-3, pretrain_boost=1.0, adam_epsilon=1e-4, max_grad_norm=1000.0,
         horizon=12, iterations=10, candidates=1000, elites=100, searches=1000,
         plans_at_once=32_000, tail_steps=0.0, action_cost=0.0, imagination_noise=1.0,
         embedding_cnn_depth=32, embedding_width=512, embedding_size=32, embedding_lr=1e-4,  # Table 11
@@ -381,6 +381,12 @@ class WorldModel(nn.Module):
         return self.reward_head(states)[..., 0]
 
 
+def pretraining_lr(update: int, args: Args) -> float:
+    """Up from --model-lr, level, and back down to it. A high rate learns fast, but leaves the model noisy."""
+    share = min(update / 100, 1, 2 - 2 * (update + 1) / args.pretrain_updates)
+    return args.model_lr * (1 + share * (args.pretrain_boost - 1))
+
+
 def compiled(function: Callable, args: Args) -> Callable:
     """With --compile, the function and its gradient each become one CUDA graph."""
     if not args.compile:
@@ -598,13 +604,14 @@ def train(args: Args, experiment: Experiment) -> None:
     if experiment.once("calibration"):
         agent.calibrate()
         agent.learn_locality()
-    for _ in experiment.repeat("pretraining", args.pretrain_updates):
+    for update in experiment.repeat("pretraining", args.pretrain_updates):
+        agent.optimiser.param_groups[0]["lr"] = pretraining_lr(update, args)
         experiment.log(agent.learn_model())
 
     for _ in experiment.steps("learning"):
         agent.replay.add(new := experiment.step(agent.act()))
         agent.remember(agent.replay.latest())
-        if new.episode_start.any():
+        if new.episode_start.any() or len(agent.replay.free) < args.num_envs:
             agent.replay.release_all_but(agent.buffer.remembered())
         for _ in experiment.every(args.train_every):
             experiment.log(agent.learn_model())

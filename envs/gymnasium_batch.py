@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -20,6 +21,7 @@ from PIL import Image
 from envs.errors import UserError
 from envs.loca import Step
 
+HERE = Path(__file__).resolve().parent
 EVALUATION_LIMIT = 10_000  # steps, where the registration has no time limit
 
 
@@ -41,6 +43,8 @@ def find(id: str, rendered: bool = False) -> EnvSpec:
 
             os.environ["MUJOCO_GL"] = working_backend() if rendered else os.environ.get("MUJOCO_GL", "off")
             module = module or "shimmy"
+        if module.partition(".")[0] == "envs" and Path("envs").is_dir() and Path("envs").resolve() != HERE:
+            raise UserError(f"cannot make {id}: this project has a package called envs too, so rename yours")
         if module:
             sys.path += [os.getcwd()] * (os.getcwd() not in sys.path)
             importlib.import_module(module.removesuffix(".py").lstrip("."))

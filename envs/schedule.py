@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import gymnasium as gym
@@ -120,9 +121,15 @@ class Schedule(gym.vector.VectorWrapper):
         return {"env": self.env.state_dict(), "global_step": self.global_step, "phase_ends": list(self.phase_ends)}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """The state may be that of a shorter schedule, whose last phase then goes on, or is followed by others."""
         self.env.load_state_dict(saved["env"])
         self.global_step, self.phase_ends = saved["global_step"], list(saved["phase_ends"])
-        self._change()  # the state may be that of a schedule which ended here
+        for phase, (start, end) in enumerate(pairwise([0, *self.phase_ends]), 1):
+            if end - start < (self.phase1_steps if phase == 1 else self.phase2_steps):
+                if phase < self.env.phase:
+                    raise UserError(f"phase {phase} cannot be lengthened, since the next has begun")
+                self.phase_ends.pop()
+        self._change()
 
 
 class SingleSchedule(gym.Env):

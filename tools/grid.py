@@ -2,10 +2,12 @@
 
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+
+from envs.errors import UserError
 
 ALGOS = Path(__file__).resolve().parent.parent / "algos"
 TMAZE = "tmaze_adaptive_prioritization"
@@ -75,7 +77,18 @@ class Job:
 
 
 def folder_name(*parts: str) -> str:
-    return "__".join("-".join(word.lstrip("-") for word in part.split()) for part in parts if part)
+    return "__".join("-".join(word.removeprefix("--") for word in part.split()) for part in parts if part)
+
+
+def named_scripts(names: Sequence[str], scripts: list[str]) -> list[str]:
+    """Those with these names, or else whose names begin so. With no names, all."""
+    found = []
+    for name in names:
+        stem = name if name in scripts else Path(name).stem.replace("-", "_")
+        if not (named := [stem] if stem in scripts else [each for each in scripts if each.startswith(stem)]):
+            raise UserError(f"--algo {stem} is not one of {', '.join(scripts)}")
+        found += named
+    return found or scripts
 
 
 def loca_jobs(preset: str, setups: list[str], seeds: list[int], ablate: bool) -> Iterator[Job]:
@@ -89,7 +102,7 @@ def loca_jobs(preset: str, setups: list[str], seeds: list[int], ablate: bool) ->
                 yield Job(algo, domain.env, flags, folder_name(algo, domain.env, setup, extra, f"seed {seed}"), cost)
 
 
-def tmaze_jobs(preset: str) -> Iterator[Job]:
+def tmaze_jobs(preset: str, extras: bool = True) -> Iterator[Job]:
     """The paper's own settings are cheap, so `quick` and `paper` are the same. Each job holds all its seeds."""
 
     def job(agent: str, epsilon: float, planning: int, purpose: str = "", extra: str = "", effort: float = 1) -> Job:
@@ -108,12 +121,12 @@ def tmaze_jobs(preset: str) -> Iterator[Job]:
         if preset == "smoke" and (epsilon, planning) != (0.05, 3):
             continue
         yield job(agent, epsilon, planning)
-        if preset != "smoke":  # Table 1, on seeds that are not reported
+        if preset != "smoke" and extras:  # Table 1, on seeds that are not reported
             meta = "--meta-step-size 5e-4 1e-3 5e-3 1e-2 5e-2 1e-1" * (agent == "ap")
             yield job(
                 agent, epsilon, planning, "search", f"--seed 101 --num-seeds 5 --step-size 0.001 0.01 0.1 1 {meta}"
             )
-    if preset != "smoke":  # past the paper
+    if preset != "smoke" and extras:  # past the paper
         for agent in planners:
             yield job(agent, 0.05, 3, "finer", "--step-size 0.2 0.3 0.5 0.7")
             yield job(agent, 0.05, 3, "long", "--total-steps 400000", effort=4)

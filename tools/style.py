@@ -1,9 +1,11 @@
 """How the report names and colours things, and writes its tables."""
 
 import re
+import textwrap
 import zlib
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from itertools import cycle, product
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -24,7 +26,8 @@ AGENTS = {
     "ap": ("AP", "#332288"),
 }
 OTHER_COLOURS = ["#882255", "#999933", "#661100", "#AA4499"]  # for scripts of the reader's own
-DASHES: list[Any] = ["-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)), (0, (8, 3))]
+DASHES: list[Any] = ["-", "--", ":", "-."]
+COLUMN, PAGE = 3.25, 6.75  # inches across one column of a paper, and across two
 FAMILIES = {"q_lr": "Dyna-Q", "actor_lr": "Dreamer", "candidates": "PlaNet"}  # by a setting, so that copies belong too
 NAMES = {
     "mountaincar-loca": "MountainCar",
@@ -35,8 +38,11 @@ NAMES = {
     "loca1": "LoCA1",
     "loca2": "LoCA2",
 }
-RC: Any = {"text.parse_math": False, "font.size": 9, "axes.titlesize": 10, "legend.frameon": False}
-RC |= {"axes.spines.top": False, "axes.spines.right": False, "savefig.dpi": 150}
+RC: Any = {"text.parse_math": False, "font.size": 7, "axes.titlesize": 8, "legend.frameon": False}
+RC |= {"axes.spines.top": False, "axes.spines.right": False, "savefig.dpi": 200, "pdf.fonttype": 42}
+TEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "-": "-{}", "`": r"\`{}"}
+TEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "*": "{*}", "±": r"$\pm$", "−": "$-$", "ε": r"$\varepsilon$"}
+TEX |= {character: "\\" + character for character in "{}$&#_%"}
 
 
 def named(value: str) -> str:
@@ -58,25 +64,47 @@ def agent(record: Record) -> tuple[int, str, str]:
 
 
 def label(record: Record) -> str:
-    return f"{agent(record)[1]} {record.variant}".strip()
+    return record.label or " ".join(
+        filter(None, [agent(record)[1], record.variant, record.note and f"({record.note})"])
+    )
 
 
-def panels(count: int, columns: int, width: float, height: float, **options: Any) -> tuple[Figure, list[Axes]]:
-    columns = min(columns, count)
-    rows = -(-count // columns)
-    figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
+def pens(records: Iterable[Record]) -> Iterator[dict[str, Any]]:
+    """A colour and a line style for each. An agent's first series has its colour, and its variants have others."""
+    own = [agent(record)[2] for record in records]
+    spare = [colour for colour in [*OTHER_COLOURS, *(pair[1] for pair in AGENTS.values())] if colour not in own]
+    others = cycle(product(DASHES, spare or OTHER_COLOURS))
+    for index, colour in enumerate(own):
+        dashes, colour = next(others) if colour in own[:index] else ("-", colour)
+        yield {"color": colour, "linestyle": dashes}
+
+
+def panels(count: int, columns: int, height: float, **options: Any) -> tuple[Figure, list[Axes]]:
+    """One panel is a column wide, and several share the page. `height` is a row's, in inches."""
+    rows = -(-count // (columns := min(columns, count)))
+    figure = Figure(figsize=(COLUMN if count == 1 else PAGE, height * rows), layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
     for unused in axes[count:]:
         unused.remove()
     return figure, axes[:count]
 
 
-def band(axes: Axes, steps: Any, mean: Any, error: Any, record: Record, dashes: int, text: str | None) -> None:
-    """A curve and its interval."""
-    colour, mean, error = agent(record)[2], np.array(mean, float), np.array(error, float)
-    axes.plot(steps, mean, color=colour, linestyle=DASHES[dashes % len(DASHES)], linewidth=1.3, label=text)
-    axes.fill_between(steps, mean - error, mean + error, color=colour, alpha=0.15, linewidth=0)
+def legend_below(figure: Figure) -> Figure:
+    """The figure grows to hold it."""
+    lines = [line for line in figure.axes[0].lines if line.get_gid()]
+    texts = [textwrap.fill(str(line.get_gid()), 55, break_on_hyphens=False) for line in lines]
+    columns = 1 + all(len(text) < 24 for text in texts)
+    legend = figure.legend(lines, [f" {text}" for text in texts], loc="outside lower center", ncols=columns)
+    figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / figure.dpi)
+    return figure
+
+
+def band(axes: Axes, steps: Any, mean: Any, low: Any, high: Any, text: str, pen: dict[str, Any]) -> None:
+    """A curve and its interval. A line's `gid` is its text in the legend."""
+    axes.plot(steps, mean, linewidth=1.2, gid=text, **pen)
+    axes.fill_between(steps, low, high, color=pen["color"], alpha=0.15, linewidth=0)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.locator_params("x", nbins=5)
 
 
 def plain(text: Any) -> str:
@@ -88,8 +116,21 @@ def table_row(cells: Iterable[Any]) -> str:
     return "| " + " | ".join(map(plain, cells)) + " |"
 
 
-def table(header: list[str], rows: Iterable[Iterable[Any]]) -> str:
-    return "\n".join([table_row(header), "|" + "---|" * len(header), *map(table_row, rows)])
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[Any]]
+
+    def __str__(self) -> str:
+        return "\n".join([table_row(self.header), "|" + "---|" * len(self.header), *map(table_row, self.rows)])
+
+    def latex(self) -> str:
+        """For booktabs."""
+        cells = (
+            [" ".join(str(cell).split()).translate(str.maketrans(TEX)) for cell in row] for row in [self[0], *self[1]]
+        )
+        header, *rows = (" & ".join(row) + r" \\" for row in cells)
+        begin = rf"\begin{{tabular}}{{{'l' * len(self.header)}}}"
+        return "\n".join([begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", ""])
 
 
 def plus_minus(mean: Any, error: Any, digits: int) -> str:

@@ -15,16 +15,35 @@ from envs.experiment import checkpoint, format1, format2
 from envs.experiment.console import Progress, report, require_memory, say
 from envs.experiment.flags import parse
 from envs.experiment.run import CHECKPOINT, FORMAT_VERSION, Run
+from envs.experiment.settings import differences
 from envs.experiment.tracking import require_account, tracking
 
 
+def usable_gpus() -> list[str]:
+    """torch counts a GPU even if its driver is too old to run anything."""
+    if torch.cuda.device_count() and not torch.cuda.is_available():
+        say(f"the GPU cannot be used: its driver does not support this torch's CUDA {torch.version.cuda}")
+        return []
+    return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+
+
 def pick_device(name: str) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    gpus = [] if name == "cpu" else usable_gpus()
     name = {"auto": "cuda:0" if gpus else "cpu", "cuda": "cuda:0"}.get(name, name)
     if name not in ["cpu", *gpus]:
         found = ", ".join(gpus) or "no CUDA GPU"
         raise UserError(f"--device {name} is not available: torch finds {found}. Use auto, cpu, cuda or cuda:N")
     return torch.device(name)
+
+
+def refuse_what_is_too_late(run: Run) -> None:
+    """A finished run is only reported, and must not seem to have done more."""
+    if run.flags["track"] and not (run.folder / "wandb").exists():
+        raise UserError(f"{run.folder} finished without --track: send it with ./run_all.sh wandb FOLDER --track")
+    if run.flags.get("capture_video") and not (run.folder / "videos").exists():
+        raise UserError(f"{run.folder} finished without --capture-video: add --evaluate to film it now")
+    if changes := differences(run.saved_settings, run.settings):
+        say(f"{run.folder} has finished, with {changes}. --evaluate scores it again")
 
 
 class BaseExperiment:
@@ -55,8 +74,10 @@ class BaseExperiment:
             hint = " Put --preset and --env before --help to see their values." * bool(presets)
             args: Any = parse(flags, presets or {}, argv, title + hint)
             args.check()
-            run = Run(Path(inspect.getfile(train)).stem, asdict(args))
-            if not run.summary or getattr(args, "evaluate", False):
+            run = Run((path := Path(inspect.getfile(train))).stem, asdict(args), path)
+            if run.summary and not (run.lengthened or getattr(args, "evaluate", False)):
+                refuse_what_is_too_late(run)
+            else:
                 script = train.__globals__
                 for name, value in format1.constants(run, script).items():
                     cleanup.callback(script.__setitem__, name, script[name])
@@ -149,7 +170,8 @@ class BaseExperiment:
         if self.run.has_begun:
             self.run.load_state_dict(self.load()["run"])  # last, because it drops the rows logged since
             say(f"resuming at step {self.progress()[1]:,}")
-        else:
+        self.run.carry_on()
+        if not self.run.has_begun:
             self.save()
         self.track = self.cleanup.enter_context(tracking(self.run))
         self.bar = self.cleanup.enter_context(Progress(self.progress()[0], 1))
@@ -161,7 +183,6 @@ class BaseExperiment:
     def save(self) -> None:
         self.switch_to("save")
         self.require_finite()
-        self.run.mark_format()
         saved = {name: part.state_dict() for name, part in self.parts().items()}
         saved |= {"format": FORMAT_VERSION, "agent": checkpoint.snapshot(self.agent, self.run), "record": self.record}
         saved |= {"loop": (self.loop, self.done), "random": checkpoint.random_state(self.device)}

@@ -1,5 +1,6 @@
 """A run at the terminal: progress, messages, the verdict, and stopping on request."""
 
+import os
 import shlex
 import signal
 import sys
@@ -17,9 +18,12 @@ from envs.experiment.run import Run
 
 
 def say(message: str) -> None:
-    """Print a line above the progress bar, at once even into a log file."""
-    tqdm.write(message)
-    sys.stdout.flush()
+    """Print a line above the progress bar, at once even into a log file. A reader that has gone stops nothing."""
+    try:
+        tqdm.write(message)
+        sys.stdout.flush()
+    except OSError:  # a closed pipe or terminal. Python would meet it again on exit, and change the exit status
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def require_memory(needs: Mapping[str, float]) -> None:
@@ -77,8 +81,9 @@ class Progress:
     def __enter__(self) -> Self:
         layout = "{percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left{postfix}"
         self.bar = tqdm(initial=self.done, total=self.total, disable=None, bar_format=layout, smoothing=0.005)
-        hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # nohup is respected
-        numbers = signal.SIGINT, signal.SIGTERM, *hang_up
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup is respected
+            numbers.append(signal.SIGHUP)
         self.handlers = {number: signal.signal(number, self._ask_stop) for number in numbers}
         return self
 

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from gymnasium.vector.utils import batch_space
 
 from envs.experiment.maps import Change, Expectation
 from envs.schedule import Schedule, Task
 
 PASS_MARK = 0.9
 RIGHT_MODEL = 0.1  # the largest error, as a share of the change, of a model that counts as right
+SIGHT = "from_pixels", "render_mode", "renderer"  # options that cost time, and that a random policy does not need
 
 # Maps a batch of observations to actions. Each evaluation starts a new one, so it may remember its episodes.
 Policy = Callable[[np.ndarray], np.ndarray]
@@ -141,10 +143,18 @@ class Evaluator:
             right = (right or step - start) if is_right else None
         return {"step": start, "steps_to_adapt": steps, "updates_to_adapt": updates, "steps_to_right_model": right}
 
+    def random_policy(self, phase: int) -> Evaluation:
+        """What acting at random earns, which any agent should beat."""
+        task, space = self.schedule.task, batch_space(self.schedule.single_action_space, self.episodes)
+        space.seed(self.seed)
+        unseen = {name: value for name, value in task.options.items() if name not in SIGHT}
+        return evaluate(replace(task, options=unseen), phase, lambda _: space.sample(), self.episodes, 0)
+
     def summary(self) -> dict[str, Any]:
         ends = self.schedule.phase_ends
         scores: list[Any] = [self.metrics[end].get("eval/score") for end in ends]
         changes = [self.adaptation(*pair) for pair in pairwise(ends)]
+        random = [self.random_policy(phase) for phase, _ in enumerate(ends, 1)]
         return {
             "phase1_score": scores[0],
             "phase2_score": scores[1] if changes else None,
@@ -153,6 +163,8 @@ class Evaluator:
             "switch_step": ends[0] if changes else None,
             "phase_returns": [self.metrics[end]["eval/episodic_return"] for end in ends],
             "phase_scores": scores,
+            "random_returns": [float(each.returns.mean()) for each in random],
+            "random_scores": [each.score for each in random],
             "changes": changes,
         }
 

@@ -1,10 +1,13 @@
 """A script's command line: numbers with checked ranges, the flags that scripts share, and presets."""
 
 import dataclasses
+import json
 import math
 import re
+import sys
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -12,6 +15,7 @@ import tyro
 
 from envs.errors import UserError
 from envs.experiment.run import read_config
+from envs.experiment.settings import as_flags
 from envs.loca import LaterStarts, Setup, reward_table
 from envs.schedule import ENVIRONMENT_IDS, Task
 
@@ -129,6 +133,7 @@ class LoCAArgs(RunArgs):
         return Task(self.env, self.setup, {} if task.is_loca else task.options, self.rewards, self.later_starts)
 
     def check(self) -> None:
+        _ = self.task  # which finds the environment, and dm_control must know from the start whether it is to render
         if self.phase1_steps <= self.random_steps:
             raise UserError(f"--phase1-steps must exceed --random-steps ({self.random_steps}), or nothing is learned")
 
@@ -159,6 +164,23 @@ def preset_values(presets: Mapping[str, Mapping[str, Any]], preset: str, env: st
     return {name: value for key in keys for name, value in presets.get(key, {}).items()}
 
 
+def as_typed(words: list[str], cls: Any) -> list[str]:
+    """Also accept what a wandb sweep passes: --layer_norm=False, and --step_size=[0.1, 0.2]."""
+    switches, typed = {field.name for field in dataclasses.fields(cls) if isinstance(field.default, bool)}, list[str]()
+    for word in words:
+        flag, _, value = word.partition("=") if word.startswith("--") else ((typed or [""])[-1], "", word)
+        name = flag.removeprefix("--").replace("-", "_")
+        if name in switches and value.lower() in ("true", "false"):
+            typed[len(typed) - (value == word) :] = [as_flags({name: value.lower() == "true"})]
+        elif re.fullmatch(r"--[\w-]+=\[[][\d\s,.e+-]*\]", word):
+            with suppress(ValueError):  # tyro then names the flag
+                word = as_flags({name: json.loads(value)})
+            typed += word.split()
+        else:
+            typed.append(word)
+    return typed
+
+
 def parse(
     cls: type[A], presets: Mapping[str, Mapping[str, Any]], argv: list[str] | None = None, about: str | None = None
 ) -> A:
@@ -176,6 +198,7 @@ def parse(
         from_run: Path | None = None
         evaluate: bool = False
 
+    argv = as_typed(sys.argv[1:] if argv is None else argv, cls)
     first, _ = tyro.cli(First, args=argv, return_unknown_args=True, add_help=False)
     own, parent = (read_config(folder.expanduser()) if folder else None for folder in (first.run_dir, first.from_run))
     saved: dict[str, Any] = own or {"settings": parent["settings"] if parent else {}, "launch": {}}

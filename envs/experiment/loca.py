@@ -19,7 +19,7 @@ from envs.experiment.console import log_evaluation, say
 from envs.experiment.evaluation import Evaluation, Evaluator, Policy
 from envs.experiment.flags import LoCAArgs
 from envs.experiment.parent import Parent
-from envs.experiment.run import CHECKPOINT, FIRST_PHASE, Run, read_metrics
+from envs.experiment.run import CHECKPOINT, FIRST_PHASE, Run
 from envs.schedule import Schedule
 
 Agent = TypeVar("Agent")
@@ -114,8 +114,8 @@ class Experiment(BaseExperiment):
                 say(f"video: {self.run.save_video('evaluation', evaluation.video)}")
         else:
             self.start(agent)
-            for row in read_metrics(self.run.folder) if parent else []:
-                self.track(row)
+            if not self.schedule.phase_ends:  # the first phase may have been lengthened
+                (self.run.folder / FIRST_PHASE).unlink(missing_ok=True)
             self.observations, self.losses = self.observed(self.schedule.env.observe()), self.record["losses"]
         return agent
 
@@ -221,6 +221,8 @@ class Experiment(BaseExperiment):
         if self.evaluator.due and (self.losses or self.evaluator.phase_ended):  # not before the first update
             self.switch_to("evaluation")
             self.require_finite()
+            if self.schedule.phase == 1:  # networks with no update yet can pass only by luck
+                self.record["untrained"] = not self.losses and any(True for _ in checkpoint.weights(self.agent))
             expect = self.predict_rewards if hasattr(self.agent, "predict_rewards") else None
             evaluation = self.evaluation(lambda policy: self.evaluator.record(policy, self.record["updates"], expect))
             logged = {f"{kind}/{name}": x for kind in ("losses", "clusters") for name, x in self.record[kind].items()}
@@ -234,7 +236,8 @@ class Experiment(BaseExperiment):
         return {"schedule": self.schedule, "evaluator": self.evaluator}
 
     def summary(self) -> dict[str, Any]:
-        return self.evaluator.summary() | self.record["summary"]
+        summary = self.evaluator.summary() | self.record["summary"]
+        return summary | ({"verdict": None} if self.record.get("untrained") else {})
 
     # ------------------------------------------------------------------------------------------------ Time and memory
 

@@ -9,7 +9,8 @@ import torch
 from envs.errors import UserError
 from envs.experiment.checkpoint import replay_files
 from envs.experiment.console import say
-from envs.experiment.run import CHECKPOINT, FIRST_PHASE, METRICS, Run, differences, open_archive, read_config, reading
+from envs.experiment.run import CHECKPOINT, FIRST_PHASE, Run, metrics_up_to, open_archive, read_config
+from envs.experiment.settings import differences
 
 LATER = "phase2_steps", "later_starts", "first_eval"  # flags that nothing reads until the first phase has ended
 AFTER_ALARM = "alarm_", "refit_", "burst_", "reset_"  # how the names begin of those that wait for an alarm
@@ -40,24 +41,21 @@ class Parent:
         for name in self.files:
             with open_archive(folder / name):
                 pass
-        with reading(folder / METRICS):
-            self.metrics = (folder / METRICS).read_bytes()[:length]
-            if len(self.metrics) < length:
-                raise EOFError("it is shorter than the checkpoint remembers")
+        self.metrics = metrics_up_to(folder, length)
         # The threshold, and what follows it, matter only if the evidence has come up to it.
         threshold = min(settings.get("alarm_threshold", 1) for settings in (config["settings"], run.settings))
         alarmed = record["summary"].get("alarm_steps") or record["evidence"] >= threshold
         if changes := differences(shaping(config["settings"], alarmed), shaping(run.settings, alarmed)):
             raise UserError(f"--from-run: the first phase of {folder} was made with other settings: {changes}")
-        run.parent = {"folder": str(folder), "id": config["id"], "script_digest": config.get("script_digest")}
-        if config.get("script_digest") != run.script_digest:
-            say(f"{run.algo}.py has changed since {folder} began, so the first phase is that of the earlier script")
+        run.parent = {"folder": str(folder), "id": config["id"]}
+        if config["code"] != run.code:
+            run.code = config["code"] + run.code * (config["code"][-1:] != run.code)
+            say(f"the code has changed since {folder} began, so the first phase is that of the earlier code")
 
     def hand_over(self) -> None:
         """Copy that phase into the new run's folder. The checkpoint is last, so a copy cut short is made again."""
         extras = [name for name in ("maps/phase1.npz", "videos/phase1.gif") if (self.folder / name).exists()]
         for name in self.files + extras:
             self.run.copy(self.folder / name, name)
-        self.run.metrics.truncate(0)
-        self.run.append(self.metrics)
+        self.run.rewrite_metrics(self.metrics)
         self.run.copy(self.folder / FIRST_PHASE, CHECKPOINT)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,7 +12,9 @@ from envs.errors import UserError
 from envs.experiment.console import log_evaluation, report
 from envs.experiment.evaluation import Evaluator, Policy
 from envs.experiment.maps import Expectation
-from envs.experiment.run import LAUNCH_FLAGS, Run, read_config, script_digest
+from envs.experiment.provenance import ROOT
+from envs.experiment.run import Run, read_config
+from envs.experiment.settings import LAUNCH_FLAGS
 from envs.experiment.tracking import require_account, tracking
 from envs.loca import reward_table
 from envs.schedule import Schedule
@@ -20,7 +23,7 @@ from envs.schedule import Schedule
 class Recorder:
     """Evaluates an agent as it goes through a schedule, and writes a run's folder that the report can read.
 
-    `settings` are the agent's own. Runs are averaged only if their names and all their settings but the seed agree.
+    `settings` are the agent's own. Runs are averaged only if they differ in nothing but the seed, not even in code.
     """
 
     def __init__(
@@ -44,7 +47,7 @@ class Recorder:
         flags |= {"rewards": reward_table(task.rewards), "later_starts": task.later_starts}
         flags |= {"phase1_steps": schedule.phase1_steps, "phase2_steps": schedule.phase2_steps}
         flags |= {"eval_every": eval_every, "eval_episodes": eval_episodes, "final_episodes": final_episodes}
-        if not re.fullmatch(r"\w[\w .+-]*", name) or script_digest(name):
+        if not re.fullmatch(r"\w[\w .+-]*", name) or (ROOT / "algos" / f"{name}.py").exists():
             raise UserError(f"the name must be letters, digits, spaces and _.+-, and not one of our scripts': {name!r}")
         if taken := set(own) & {*flags, *LAUNCH_FLAGS, "preset", "swap_period"}:
             raise UserError(f"the run's folder has its own use for these settings: {', '.join(sorted(taken))}")
@@ -53,7 +56,8 @@ class Recorder:
         if run_dir and read_config(Path(run_dir).expanduser()):
             raise UserError(f"{run_dir} already holds a run, and a Recorder cannot resume: choose another run_dir")
         flags |= {"run_dir": run_dir, "capture_video": capture_video, "track": track}
-        self.run = Run(name, flags | own | {"wandb_project_name": wandb_project_name, "wandb_entity": wandb_entity})
+        flags |= {"wandb_project_name": wandb_project_name, "wandb_entity": wandb_entity}
+        self.run = Run(name, flags | own, Path(getattr(sys.modules["__main__"], "__file__", "")))
         self.evaluator = Evaluator(schedule, seed, eval_every, eval_episodes, final_episodes)
 
     def __enter__(self) -> Self:
@@ -65,8 +69,8 @@ class Recorder:
             self.cleanup, self.finished = cleanup.pop_all(), False
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.cleanup.close()
+    def __exit__(self, *error: Any) -> None:
+        self.cleanup.__exit__(*error)
 
     def record(self, policy: Policy, updates: int | None = None, expect: Expectation | None = None) -> None:
         """Call it after every step. When an evaluation is due, it does what `Evaluator.record` does, and logs it."""

@@ -1,12 +1,10 @@
 """A run's folder: its settings, metrics and summary, and files that survive a crash at any moment."""
 
-import hashlib
 import io
 import json
 import math
 import os
 import re
-import resource
 import shutil
 import subprocess
 import sys
@@ -16,29 +14,25 @@ import uuid
 import zipfile
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import psutil
 from filelock import FileLock, Timeout
 from PIL import Image
 
 from envs.errors import UserError
+from envs.experiment.provenance import ROOT, code_of
+from envs.experiment.settings import LAUNCH_FLAGS, LENGTHS, differences, fixed
 from envs.loca import reward_table
 
 FORMAT_VERSION = 3
-ROOT = Path(__file__).parents[2]
 LOCK = ".lock"
 CONFIG, METRICS, SUMMARY, CHECKPOINT = "config.json", "metrics.jsonl", "summary.json", "checkpoint.pt"
 FIRST_PHASE = "phase1.pt"  # the checkpoint as it was when that phase ended
-
-# Flags that say where and how to run, not what to compute. They may change when a run is resumed.
-LAUNCH_FLAGS = frozenset(
-    "run_dir evaluate device threads compile track wandb_project_name wandb_entity capture_video "  # noqa: SIM905
-    "from_run checkpoint_seconds replay_on_disk matmul_precision".split()
-)
 
 
 @contextmanager
@@ -72,12 +66,6 @@ def open_archive(path: Path) -> Iterator[Any]:
         yield file
 
 
-def script_digest(algo: str) -> str | None:
-    """Of the script in algos/ as it is now, if there is one."""
-    path = ROOT / "algos" / f"{algo}.py"
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:8] if path.is_file() else None
-
-
 def in_use(folder: Path) -> bool:
     if not (folder / LOCK).exists():
         return False
@@ -101,6 +89,11 @@ def read_config(folder: Path) -> dict[str, Any] | None:
             raise UserError(f"{folder} has format {config['format_version']}, from a later release: upgrade to open it")
         if config["format_version"] < 3 and "phase2_steps" in config["settings"]:  # LoCA's change was the only one
             config["settings"] |= {"rewards": reward_table(), "later_starts": "zone"}
+        if "matmul_precision" in config["launch"]:
+            config["settings"]["matmul_precision"] = config["launch"].pop("matmul_precision")
+        config.setdefault("code", [dict.fromkeys(("script", "env"), config.get("commit") or config["id"])])
+        if earlier := config.pop("script_digest", None):  # of its bytes
+            config["code"][0]["script"] = earlier
     return config
 
 
@@ -111,9 +104,23 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """The rows of `metrics.jsonl`, less a last one that is still being written."""
+    """The rows of `metrics.jsonl`, however an editor has saved it, less a last one that is still being written."""
     with reading(folder / METRICS):
-        return [json.loads(line) for line in (folder / METRICS).read_bytes().split(b"\n")[:-1]]
+        contents = (folder / METRICS).read_bytes()
+        *lines, last = contents.decode(json.detect_encoding(contents)).split("\n")
+        rows = [json.loads(line) for line in lines if line.strip()]
+    with suppress(ValueError):
+        rows.append(json.loads(last))
+    return rows
+
+
+def metrics_up_to(folder: Path, length: int) -> bytes:
+    """The file as it was written, when a checkpoint found it so many bytes long."""
+    contents = b"".join(json.dumps(row).encode() + b"\n" for row in read_metrics(folder))[:length]
+    with reading(folder / METRICS):
+        if len(contents) < length or contents[-1:] not in b"\n":
+            raise EOFError("it does not have the rows that the checkpoint remembers")
+    return contents
 
 
 def change_steps(summary: Mapping[str, Any]) -> list[int]:
@@ -121,42 +128,16 @@ def change_steps(summary: Mapping[str, Any]) -> list[int]:
     return [change["step"] for change in summary.get("changes", [])] or [*filter(None, [summary.get("switch_step")])]
 
 
-def as_flags(settings: Mapping[str, Any]) -> str:
-    """Settings as they would be typed."""
-
-    def short(value: Any) -> str:
-        if isinstance(value, list):
-            return ",".join(map(short, value))
-        brief = isinstance(value, float) or (isinstance(value, int) and value >= 1e9)
-        return f"{value:g}" if brief and float(f"{value:g}") == value else str(value)
-
-    words = []
-    for name, value in settings.items():
-        values = [] if isinstance(value, bool) else value if isinstance(value, list) else [value]
-        words += [f"--{'no-' * (value is False)}{name.replace('_', '-')}", *map(short, values)]
-    return " ".join(words)
-
-
-def differences(saved: Mapping[str, Any], asked: Mapping[str, Any]) -> str:
-    """Names the saved settings that others contradict, if there are any."""
-    asked = json.loads(json.dumps(asked))  # as they would be read back
-    return ", ".join(
-        f"{as_flags({name: value})} (not {as_flags({name: asked[name]}).split(' ', 1)[-1]})"
-        for name, value in saved.items()
-        if asked.get(name, value) != value
-    )
-
-
-def wandb_group(algo: str, settings: Mapping[str, Any]) -> str:
-    names = ("env", "setup") if "setup" in settings else ("agent", "env_epsilon", "planning_steps")
-    return "/".join([algo, *(str(settings[name]) for name in names)])
+def environment_of(settings: Mapping[str, Any]) -> str | None:
+    return "tmaze" if "swap_period" in settings else settings.get("env")
 
 
 class Run:
     """One run in one folder. Making it only reads; entering it with `with` creates and locks the folder."""
 
-    def __init__(self, algo: str, flags: Mapping[str, Any]) -> None:
-        self.algo, self.flags, self.script_digest = algo, flags, script_digest(algo)
+    def __init__(self, algo: str, flags: Mapping[str, Any], script: Path | None = None) -> None:
+        self.algo, self.flags = algo, flags
+        self.code = [code_of(script or ROOT / "algos" / f"{algo}.py", environment_of(flags))]  # a parent's comes first
         self.settings = {name: value for name, value in flags.items() if name not in LAUNCH_FLAGS}
         self.id = uuid.uuid4().hex[:8]
         env = re.sub(r"[^\w.-]", "-", flags.get("env", "run"))  # an id may have a slash or a colon
@@ -168,6 +149,7 @@ class Run:
         self.lap_totals: dict[str, float] = defaultdict(float)
         self.latest_laps: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=1000))
         self.parent: dict[str, Any] | None = None  # the run whose first phase a new one takes over
+        self.saved_settings = self.settings  # those of the folder
         self._check_folder()
 
     def _check_folder(self) -> None:
@@ -176,10 +158,10 @@ class Run:
                 raise UserError(f"{self.folder} holds a run of {config['algo']}: choose another --run-dir")
             asked = dict(self.settings)
             if self.flags.get("evaluate"):  # a saved run may be scored on other episodes
-                del asked["seed"], asked["final_episodes"]
-            if changes := differences(config["settings"], asked):
+                del asked["seed"], asked["matmul_precision"]
+            if changes := differences(fixed(config["settings"], asked), asked):
                 raise UserError(f"{self.folder} was made with other settings: {changes}")
-            self.id = config["id"]
+            self.id, self.saved_settings = config["id"], config["settings"]
         elif any((self.folder / name).exists() for name in (METRICS, SUMMARY, CHECKPOINT)):
             raise UserError(f"{self.folder} holds results but no {CONFIG}: choose another --run-dir")
 
@@ -196,9 +178,9 @@ class Run:
         if not (self.folder / CONFIG).exists():
             launch = {name: self.flags[name] for name in sorted(LAUNCH_FLAGS & set(self.flags))}
             config = {"format_version": FORMAT_VERSION, "algo": self.algo, "id": self.id, "settings": self.settings}
-            origin: dict[str, Any] = {"commit": _commit(), "script_digest": self.script_digest, "versions": _versions()}
+            origin: dict[str, Any] = {"commit": _commit(), "code": self.code, "versions": _versions()}
             origin |= {"parent": self.parent} if self.parent else {}
-            self._write_json(CONFIG, {**config, "launch": launch, **origin})
+            self.write_json(CONFIG, {**config, "launch": launch, **origin})
         self.metrics = (self.folder / METRICS).open("ab", buffering=0)
         return self
 
@@ -209,6 +191,11 @@ class Run:
     @property
     def summary(self) -> dict[str, Any] | None:
         return read_summary(self.folder)
+
+    @property
+    def lengthened(self) -> bool:
+        """Whether more steps are asked for than the folder's settings have."""
+        return any(self.settings.get(name, 0) > self.saved_settings.get(name, 0) for name in LENGTHS)
 
     @property
     def has_begun(self) -> bool:
@@ -223,11 +210,10 @@ class Run:
     @property
     def costs(self) -> dict[str, float]:
         """Time and main memory, over all the processes that have worked on the run."""
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
         return {
             "wall_seconds": self.wall_seconds,
             "cpu_seconds": self.earlier_cpu_seconds + time.process_time(),
-            "peak_gigabytes": max(self.earlier_peak, peak),
+            "peak_gigabytes": max(self.earlier_peak, _peak_bytes() / 1e9),
         }
 
     @property
@@ -242,10 +228,13 @@ class Run:
         self.lap_totals[activity] += seconds
         self.latest_laps[activity].append(seconds)
 
-    def mark_format(self) -> None:
-        """Call before writing a checkpoint, so that the release that began the run no longer tries to resume it."""
-        if (config := read_config(self.folder)) and config["format_version"] < FORMAT_VERSION:
-            self._write_json(CONFIG, config | {"format_version": FORMAT_VERSION})
+    def carry_on(self) -> None:
+        """Call before training. It records this code, these settings, and a format that earlier releases refuse."""
+        config = read_config(self.folder) or {}
+        code = config["code"] + self.code[-1:] * (config["code"][-1] != self.code[-1])
+        (self.folder / SUMMARY).unlink(missing_ok=True)  # that of a run which is lengthened
+        settings = config["settings"] | self.settings
+        self.write_json(CONFIG, config | {"format_version": FORMAT_VERSION, "settings": settings, "code": code})
 
     def log(self, global_step: int, metrics: Mapping[str, float]) -> dict[str, Any]:
         row = {"global_step": global_step, **metrics}
@@ -257,13 +246,19 @@ class Run:
             while lines:  # a disk that is nearly full takes a part, and refuses the rest
                 lines = lines[self.metrics.write(lines) :]
 
+    def rewrite_metrics(self, lines: bytes) -> None:
+        self.metrics.close()
+        with self.replacing(METRICS) as file:
+            file.write(lines)
+        self.metrics = (self.folder / METRICS).open("ab", buffering=0)
+
     def finish(self, summary: Mapping[str, Any]) -> None:
         costs = {name: round(cost, 2) for name, cost in self.costs.items()}
         timings = {
             name: {"count": count, "seconds": self.lap_totals[name], "median": float(np.median(self.latest_laps[name]))}
             for name, count in self.laps.items()
         }
-        self._write_json(SUMMARY, {**summary, **costs, "timings": timings})
+        self.write_json(SUMMARY, {**summary, **costs, "timings": timings})
 
     @contextmanager
     def replacing(self, name: str) -> Iterator[io.BytesIO]:
@@ -325,24 +320,29 @@ class Run:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Drop the rows logged after the checkpoint: the resumed run logs them again."""
-        with reading(self.folder / METRICS):
-            if os.fstat(self.metrics.fileno()).st_size < saved["metrics_bytes"]:
-                raise EOFError("it is shorter than the checkpoint remembers")
-        self.metrics.truncate(saved["metrics_bytes"])
+        self.rewrite_metrics(metrics_up_to(self.folder, saved["metrics_bytes"]))
         self.earlier_seconds = saved["wall_seconds"]
         self.earlier_cpu_seconds = saved.get("cpu_seconds", self.earlier_seconds)  # the first release kept neither
         self.earlier_peak = saved.get("peak_gigabytes", 0.0)
 
-    def _write_json(self, name: str, value: Mapping[str, Any]) -> None:
+    def write_json(self, name: str, value: Mapping[str, Any]) -> None:
         with self.replacing(name) as file:
             file.write(json.dumps(value, indent=2, default=str).encode() + b"\n")
+
+
+def _peak_bytes() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _commit() -> str | None:
     """The checkout's commit, marked if it has changes. None for an installed copy."""
     if not (ROOT / ".git").exists():
         return None
-    command = "git describe --always --dirty --abbrev=12 --exclude='*'"
+    command = 'git describe --always --dirty --abbrev=12 --exclude="*"'
     return subprocess.run(command, shell=True, cwd=ROOT, capture_output=True, text=True).stdout.strip() or None
 
 

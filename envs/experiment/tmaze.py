@@ -17,6 +17,10 @@ from envs.experiment.run import Run
 Agent = TypeVar("Agent")
 
 
+def quarters(steps: int) -> list[int]:
+    return [steps * part // 4 for part in (1, 2, 3, 4)]
+
+
 class TMazeExperiment(BaseExperiment):
     """There is a learner for each step size, meta step size and seed, in that order."""
 
@@ -25,7 +29,7 @@ class TMazeExperiment(BaseExperiment):
         rules = args.stem_length, args.arm_length, args.swap_period, args.env_epsilon
         self.maze = TMaze(*rules, convert=lambda table: torch.tensor(table, device=self.device))
         self.pairs = list(product(args.step_size, args.meta_step_size))
-        self.quarters = [args.total_steps * part // 4 for part in (1, 2, 3, 4)]
+        self.quarters = quarters(args.total_steps)
         self.record = {"step": 0, "steps": [], "total_reward": [], "priorities": []}
         self.taken = 0  # steps in the latest turn
 
@@ -36,6 +40,9 @@ class TMazeExperiment(BaseExperiment):
         title = f"{args.agent} in the T-maze, seeds {args.seed} to {args.seed + args.num_seeds - 1}"
         self.open(title, {"curves": curves, "tables and libraries": 0.4e9 + 4 * args.activations()})
         self.start(agent := build(args, self.maze, self.device))
+        # The steps of the priorities so far. A run that is lengthened keeps the latest four.
+        passed = quarters(self.run.saved_settings["total_steps"])[: len(self.record["priorities"])]
+        self.record.setdefault("quarters", passed)
         return agent
 
     @property
@@ -61,7 +68,8 @@ class TMazeExperiment(BaseExperiment):
 
         record, step = self.record, self.record["step"]
         if step in self.quarters:
-            record["priorities"].append(by_pair(priorities))
+            record["priorities"] = [*record["priorities"][-3:], by_pair(priorities)]
+            record["quarters"] = [*record["quarters"][-3:], step]
         if step % self.args.log_every == 0 or not self.going:
             then, before = (record["steps"][-1], record["total_reward"][-1]) if record["steps"] else (0, 0)
             record["steps"].append(step)
@@ -73,7 +81,7 @@ class TMazeExperiment(BaseExperiment):
 
     def summary(self) -> dict[str, Any]:
         """The pair of step sizes with the best mean, then every pair. The curves go in a file of their own."""
-        curves = {name: np.array(self.record[name]) for name in ("steps", "total_reward", "priorities")}
+        curves = {name: np.array(self.record[name]) for name in ("steps", "total_reward", "priorities", "quarters")}
         self.run.save_arrays(RECORD, curves)
         totals = curves["total_reward"][-1]  # [pair, seed]
         grid = [

@@ -118,7 +118,7 @@ def script_rows(args: Args) -> Iterator[list[str]]:
 
 def show(header: str, rows: Iterator[list[str]]) -> None:
     """A Markdown table, each row as soon as it is measured."""
-    say(style.table(header.split(","), []))
+    say(str(style.Table(header.split(","), [])))
     for row in rows:
         say(style.table_row(row))
     say("")

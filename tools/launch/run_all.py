@@ -9,6 +9,7 @@ from typing import Literal
 
 import joblib
 import tyro
+from tyro.conf import UseAppendAction
 
 from envs.errors import UserError, short_errors
 from envs.experiment.console import say
@@ -17,6 +18,7 @@ from envs.experiment.run import read_config
 from tools import grid
 from tools.launch import slurm
 from tools.launch.local import finished, log_path, run_jobs
+from tools.launch.sweep import swept
 from tools.report import records
 
 
@@ -33,12 +35,14 @@ class Args:
     setup: list[Literal["loca", "loca1", "loca2"]] = field(default_factory=list)  # by default all, and the T-maze
     seeds: list[Natural] = field(default_factory=list)  # of the LoCA runs; by default each experiment has its own
     ablations: bool = True  # include the ablations, which only `quick` has
+    # FLAG=A,B: also run with each of these values. Several flags multiply. Use ; between values that have commas
+    sweep: UseAppendAction[list[list[str]]] = field(default_factory=list)
     runs: Path | None = None  # where the runs go; by default runs/PRESET. The report goes in its report/
-    ignore_edits: bool = False  # count the runs that are there even if their script has changed since
+    ignore_edits: bool = False  # count the runs that are there even if their code has changed since
     dry_run: bool = False  # list the commands that are left, and the time expected
     device: Literal["auto", "cpu", "cuda"] = "auto"  # auto takes the GPUs if there are any
     jobs: Natural = 0  # runs at a time; by default one for each core, or for each GPU
-    slurm: bool = False  # submit a job array instead of running here
+    slurm: bool = False  # submit job arrays instead of running here
     compile: bool = False  # passed to the scripts, as are the next three
     track: bool = False  # log to wandb
     wandb_project_name: str = "adaptive-mbrl"  # the wandb project
@@ -47,24 +51,19 @@ class Args:
 
 def choose(args: Args) -> list[grid.Job]:
     setups: list[str] = list(dict.fromkeys(args.setup or grid.SETUPS))
-    jobs = list(grid.loca_jobs(args.preset, setups, list(dict.fromkeys(args.seeds)), args.ablations))
-    jobs += grid.tmaze_jobs(args.preset)
-    scripts, environments = sorted({job.algo for job in jobs}), sorted({job.env for job in jobs})
-    algos: list[str] = []
-    for name in (Path(name).stem.replace("-", "_") for name in args.algo):
-        if not (named := [name] if name in scripts else [each for each in scripts if each.startswith(name)]):
-            hint = "A script of your own joins by starting its name with dyna_q_, dreamer_ or planet_"
-            raise UserError(f"--algo {name} is not one of {', '.join(scripts)}. {hint}")
-        algos += named
+    jobs = list(grid.loca_jobs(args.preset, setups, list(dict.fromkeys(args.seeds)), args.ablations and not args.sweep))
+    jobs += grid.tmaze_jobs(args.preset, not args.sweep)
+    environments = sorted({job.env for job in jobs})
+    algos = grid.named_scripts(args.algo, sorted({job.algo for job in jobs}))
     for name in args.env:
         if name not in environments:
             raise UserError(f"--env {name} is not one of {', '.join(environments)}")
-    jobs = [job for job in jobs if job.algo in (algos or scripts) and job.env in (args.env or environments)]
-    if args.setup and not any(name.startswith("tmaze") for name in (*args.env, *algos)):
+    jobs = [job for job in jobs if job.algo in algos and job.env in (args.env or environments)]
+    if args.setup and not any(name.startswith("tmaze") for name in (*args.env, *args.algo)):
         jobs = [job for job in jobs if job.env != "tmaze"]
     if not jobs:
         raise UserError("the papers have no experiment with that --algo, --env and --setup")
-    return jobs
+    return swept(jobs, [word for words in args.sweep for word in words]) if args.sweep else jobs
 
 
 def refuse_other_runs(job: grid.Job, folder: Path, args: Args) -> None:
@@ -75,10 +74,12 @@ def refuse_other_runs(job: grid.Job, folder: Path, args: Args) -> None:
         flags = {word for word in records.variant(job.algo, config["settings"]).split() if word.startswith("--")}
         if changed := sorted(flags - set(job.flags.split())):
             raise UserError(f"{folder} was run with another {', '.join(changed)}: delete it, or choose another --runs")
-        if records.edited_since(config) and not args.ignore_edits:
+        present = records.present_code(job.algo, job.env)
+        parts = {part for code in config["code"] for part in code if code[part] != present[part]}
+        if parts and not args.ignore_edits:
             raise UserError(
-                f"{job.algo}.py has changed since {folder} was run: delete its runs, choose another --runs, "
-                "or add --ignore-edits if it still computes the same"
+                f"{f'{job.algo}.py' if 'script' in parts else job.env} has changed since {folder} was run: delete its "
+                "runs, choose another --runs, or add --ignore-edits if it still computes the same"
             )
 
 
@@ -86,9 +87,9 @@ def devices(args: Args) -> list[str]:
     """Where each of the runs that go side by side is."""
     gpus = []
     if args.device != "cpu":
-        import torch  # slow, and --help is spared it
+        from envs.experiment.base import usable_gpus  # it imports torch, which --help is spared
 
-        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        gpus = usable_gpus()
     if args.device == "cuda" and not gpus:
         raise UserError("--device cuda is not available: torch finds no CUDA GPU")
     places = gpus or ["cpu"] * joblib.cpu_count()  # which respects affinity and a container's quota
@@ -117,13 +118,13 @@ def main(args: Args, sbatch_options: list[str]) -> None:
         for job in left:
             command = job.command(runs, *["--device", args.device] * (args.device != "auto"), *flags)
             say(f"{shlex.join(command)}  # {duration(job.cost.minutes)}")
-        if args.slurm and left:
-            say(f"# as one array: {shlex.join(slurm.sbatch_command(left, sbatch_options))}")
+        for array in slurm.arrays(left, len(left)) if args.slurm else []:
+            say(f"# an array: {shlex.join(slurm.sbatch_command(array, sbatch_options))}")
         return say(f"# {plan}")
     if args.slurm and left:
         say(plan)
         say(slurm.submit(left, runs, [*flags, "--device", args.device], sbatch_options))
-        return say(f"logs go in {runs / 'logs'}. When the array has ended, run this command again for the report")
+        return say(f"logs go in {runs / 'logs'}. When the arrays have ended, run this command again for the report")
 
     places = devices(args) if left else []
     say(f"{plan}, {len(places)} at a time" if left else "every run has finished")
@@ -138,6 +139,8 @@ def main(args: Args, sbatch_options: list[str]) -> None:
     if failed:
         logs = "".join(f"\n  {log_path(job, runs)}" for job in failed)
         raise UserError(f"{len(failed)} of {len(jobs)} runs failed. Their logs:{logs}")
+    for job in jobs:
+        records.read_run(runs / job.name)  # the report only leaves out a damaged one
 
 
 if __name__ == "__main__":

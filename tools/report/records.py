@@ -4,10 +4,12 @@ import csv
 import importlib
 import json
 import os
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,36 +19,28 @@ from scipy import stats
 from envs.domains.tmaze import RECORD
 from envs.errors import UserError
 from envs.experiment.flags import preset_values
+from envs.experiment.provenance import code_of
 from envs.experiment.run import (
     CONFIG,
-    LAUNCH_FLAGS,
     METRICS,
     SUMMARY,
-    as_flags,
+    environment_of,
     read_config,
     read_metrics,
     read_summary,
     reading,
-    script_digest,
 )
+from envs.experiment.settings import LAUNCH_FLAGS, as_flags
 from envs.loca import reward_table
+from envs.schedule import ENVIRONMENT_IDS
 from tools.grid import ALGOS, TMAZE
 
 RECORDS, MAPS = "runs.jsonl", "maps.npz"
-COLUMNS = "algo env setup preset seed phase1_score phase2_score verdict steps_to_adapt wall_seconds commit".split()  # noqa: SIM905
+COLUMNS = "algo env setup preset seed phase1_score phase2_score verdict steps_to_adapt wall_seconds commit code".split()  # noqa: SIM905
 # Settings that tell experiments apart, rather than variants of one
-CHOICES = {
-    "env",
-    "setup",
-    "preset",
-    "seed",
-    "num_seeds",
-    "agent",
-    "env_epsilon",
-    "planning_steps",
-    "total_steps",
-    "log_every",
-}
+CHOICES = set("env setup preset seed num_seeds agent env_epsilon planning_steps total_steps log_every".split())  # noqa: SIM905
+NUMERIC = "_score", "_adapt", "right_model", "_seconds", "_gigabytes", "switch_step", "ceiling"
+UNSAVED = "source", "note", "label"
 
 T = TypeVar("T")
 
@@ -60,7 +54,10 @@ class Record:
     variant: str  # the flags that set it apart from its preset; empty for the script as it comes
     summary: dict[str, Any]
     curve: dict[str, list]  # empty for a published run of which only the summary was kept
+    code: list[dict[str, str | None]]  # digests of the script and the environment: more than one if they changed
     source: Path = field(default=Path(), compare=False)  # its folder, or that of the report that held it
+    note: str = ""  # how its code differs from that of the others in the report
+    label: str = ""  # the user's
 
     @property
     def is_tmaze(self) -> bool:
@@ -70,12 +67,27 @@ class Record:
     def scores(self) -> list[float]:
         """Of each phase. Formats 1 and 2 recorded only the first two."""
         two = [self.summary["phase1_score"], self.summary["phase2_score"]]
-        return self.summary.get("phase_scores") or [score for score in two if score is not None]
+        return [score for score in self.summary.get("phase_scores", two) if score is not None]
+
+    @property
+    def results(self) -> list[float]:
+        """The scores, or where no optimum is known the returns."""
+        return self.scores or self.summary["phase_returns"]
 
     @property
     def experiment(self) -> str:
         """The same for runs that differ in nothing but their seed. No others are ever averaged."""
-        return json.dumps([self.algo, self.settings | {"seed": None}], sort_keys=True)
+        return json.dumps([self.algo, self.settings | {"seed": None}, self.note], sort_keys=True)
+
+    def check(self) -> None:
+        """Raise some error unless all that a report computes with is a number."""
+        summary = self.summary | (self.summary.get("changes") or [{}])[0]
+        numbers = [value for name, value in summary.items() if name.endswith(NUMERIC)]
+        numbers += [np.sum(values) for values in self.curve.values() if None not in values]
+        numbers += self.summary["total_reward"] if self.is_tmaze else self.results
+        sum(number for number in [self.settings["seed"], *numbers] if number is not None)
+        assert self.is_tmaze or row_of(self)
+        assert self.code and all(set(each) == {"script", "env"} for each in self.code)
 
     def maps(self) -> dict[str, np.ndarray]:
         """Arrays named `phase1/true` and so on; empty if none were kept."""
@@ -135,13 +147,13 @@ def rounded(values: Any) -> list:
     return np.where(np.isnan(values), np.array(None), values).tolist()
 
 
-def edited_since(config: dict[str, Any]) -> bool:
-    """Whether the run's script is known to have changed since the run began."""
-    then, now = config.get("script_digest"), script_digest(config["algo"])
-    return bool(then and now) and then != now
+@cache
+def present_code(algo: str, env: str) -> dict[str, str | None]:
+    """Of this checkout, as far as the script and the environment are ours."""
+    return code_of(ALGOS / f"{algo}.py", env if env in [*ENVIRONMENT_IDS, "tmaze"] else None)
 
 
-def read_run(folder: Path, ignore_edits: bool = False) -> Record:
+def read_run(folder: Path) -> Record:
     config, summary = read_config(folder), read_summary(folder)
     if config is None:
         raise UserError(f"{folder / CONFIG} is missing")
@@ -149,32 +161,27 @@ def read_run(folder: Path, ignore_edits: bool = False) -> Record:
         raise UserError(f"{folder} has not finished")
     with reading(folder):
         algo, settings = config["algo"], config["settings"]
-        if edited_since(config) and not ignore_edits:
-            label = f"{variant(algo, settings)} (earlier script {config['script_digest']})".strip()
-            settings |= {"script_digest": config["script_digest"]}  # so that it is an experiment of its own
-        else:
-            settings = usual(algo, settings) | settings  # a flag added since has its default, as on a resume
-            label = variant(algo, settings)
+        settings = usual(algo, settings) | settings  # a flag added since has its default, as on a resume
         summary.pop("timings", None)
-        record = Record(algo, config["id"], config["commit"], settings, label, summary, {}, folder)
+        flags = variant(algo, settings)
+        record = Record(algo, config["id"], config["commit"], settings, flags, summary, {}, config["code"], folder)
+        record.check()
         if record.is_tmaze:
             best = [pair["total_reward"] for pair in summary["grid"]].index(summary["total_reward"])
             with np.load(folder / RECORD) as file:
                 steps, totals, priorities = file["steps"], file["total_reward"][:, best], file["priorities"][:, best]
+                record.curve = {"quarters": file["quarters"].tolist()} if "quarters" in file else {}
             rate, error = interval(totals.T / steps)
             few = slice((len(steps) - 1) % (stride := max(1, len(steps) // 100)), None, stride)
             values = {"rate": rate[few], "error": error[few], "priorities": priorities.mean(1)}
-            record.curve = {"steps": steps[few].tolist()} | {name: rounded(each) for name, each in values.items()}
+            record.curve |= {"steps": steps[few].tolist()} | {name: rounded(each) for name, each in values.items()}
             return record
         rows = read_metrics(folder)
-        if rows[-1]["eval/score"] != record.scores[-1]:
+        if rows[-1]["eval/score" if record.scores else "eval/episodic_return"] != record.results[-1]:
             raise ValueError(f"{METRICS} does not end where {SUMMARY} does")
-        row_of(record)  # every column is there
-        record.curve = {
-            "steps": [row["global_step"] for row in rows],
-            "return": rounded([row["eval/episodic_return"] for row in rows]),
-            "optimum": rounded([row["eval/optimal_return"] for row in rows]),
-        }
+        names = {"return": "eval/episodic_return"} | ({"optimum": "eval/optimal_return"} if record.scores else {})
+        record.curve = {"steps": [row["global_step"] for row in rows]}
+        record.curve |= {name: rounded([row[key] for row in rows]) for name, key in names.items()}
         return record
 
 
@@ -188,7 +195,7 @@ def walk(source: Path) -> Iterator[Path]:
         if (real := os.path.realpath(folder)) in seen:
             children.clear()
         elif {METRICS, SUMMARY} & set(files):
-            children.clear()
+            children[:] = [name for name in children if name != "wandb"]
             yield Path(folder)
         seen.add(real)
 
@@ -198,10 +205,36 @@ def read_saved(report: Path) -> list[Record]:
     if not (report / RECORDS).is_file():
         return []
     try:
-        lines = (report / RECORDS).read_text("utf-8-sig").splitlines()
-        return [Record(**json.loads(line), source=report) for line in lines if line.strip()]
-    except (ValueError, TypeError) as error:
+        contents = (report / RECORDS).read_bytes()
+        lines = [
+            json.loads(line) for line in contents.decode(json.detect_encoding(contents)).split("\n") if line.strip()
+        ]
+        # Early reports kept no digests. Their runs stay together, and apart from any others.
+        unknown = f"of report {zlib.crc32(str([line['id'] for line in lines]).encode()):08x}"
+        found = [Record(**{"code": [{"script": unknown, "env": unknown}]} | line, source=report) for line in lines]
+        for record in found:
+            record.check()
+        return found
+    except (ValueError, TypeError, LookupError, AttributeError, AssertionError) as error:
         raise UserError(f"{report / RECORDS} is damaged or not a report's ({error}): restore or move it") from None
+
+
+def note_code(records: list[Record]) -> None:
+    """Name each run's script or environment if the report has several versions, unless it is the present one."""
+
+    def history(record: Record, part: str) -> tuple:
+        return tuple(digest for digest, _ in groupby(each[part] for each in record.code))
+
+    notes = defaultdict(list)
+    for part, key in [("script", lambda run: run.algo), ("env", lambda run: environment_of(run.settings))]:
+        for alike in group(records, key).values():
+            several = len({history(run, part) for run in alike}) > 1
+            for run in alike:
+                digests, present = history(run, part), present_code(run.algo, environment_of(run.settings))[part]
+                if len(digests) > 1 or (several and digests != (present,)):
+                    notes[id(run)].append(f"{part} {' then '.join(map(str, digests))}")
+    for run in records:
+        run.note = ", ".join(notes[id(run)]).replace(f"script {run.code[0]['env']}, env", "code")
 
 
 def tell_apart(records: list[Record]) -> None:
@@ -209,10 +242,10 @@ def tell_apart(records: list[Record]) -> None:
 
     def label(record: Record) -> Hashable:
         choices = (record.settings.get(name) for name in sorted(CHOICES - {"seed", "num_seeds", "log_every"}))
-        return record.algo, record.variant, *choices
+        return record.algo, record.variant, record.note, *choices
 
     for alike in group(records, label).values():
-        names = [name for name in alike[0].settings if name != "seed" or alike[0].is_tmaze]
+        names = {name: 0 for run in alike for name in run.settings if name != "seed" or run.is_tmaze}
         differing = [name for name in names if len({str(record.settings.get(name)) for record in alike}) > 1]
         for record in alike:
             flags = as_flags({name: record.settings[name] for name in differing if name in record.settings})
@@ -221,29 +254,34 @@ def tell_apart(records: list[Record]) -> None:
 
 def read(sources: list[Path], ignore_edits: bool = False) -> tuple[list[Record], list[str]]:
     """The finished runs under some folders, or in saved reports, and why each of the others is left out."""
-    records, saved, left_out = [], list[Record](), []
+    records, saved, left_out = list[Record](), list[Record](), []
     for source in dict.fromkeys(Path(os.path.expanduser(source)) for source in sources):
         for folder in (folders := list(walk(source))):
             try:
-                records.append(read_run(folder, ignore_edits))
+                records.append(read_run(folder))
             except (UserError, PermissionError) as error:
                 left_out.append(str(error).removesuffix(": restore it, or use a new --run-dir"))
-        saved += [] if folders else read_saved(source)
-    unique, ids = [], {record.id for record in records}
-    saved = [record for record in saved if record.id not in ids]  # its script may have gained a flag since
-    for first, *others in group(records + saved, lambda record: (record.experiment, record.settings["seed"])).values():
+        ids = {record.id for record in records}
+        if not folders:
+            saved += read_saved(source)
+        elif gone := [record.id for record in read_saved(source) if record.id not in ids]:
+            left_out.append(f"{source / RECORDS} has runs whose folders are gone: {', '.join(gone)}")
+    ids = {record.id for record in records}  # a run's folder is newer than its saved record
+    records = [*{record.source.resolve(): record for record in records}.values()]
+    records += {record.id: record for record in saved if record.id not in ids}.values()
+    if not ignore_edits:
+        note_code(records)
+    unique = []
+    for first, *others in group(records, lambda record: (record.experiment, record.settings["seed"])).values():
         unique.append(first)
-        left_out += [
-            f"{other.source} repeats the settings and seed of {first.source}"
-            for other in others
-            if other.id != first.id and other.curve
-        ]
+        left_out += [f"run {run.id} in {run.source} repeats the settings and seed of {first.source}" for run in others]
     tell_apart(unique)
     return sorted(unique, key=lambda record: (record.algo, record.experiment, record.settings["seed"])), left_out
 
 
 def row_of(record: Record) -> list[Any]:
     values = {"algo": record.algo, "commit": record.commit, "preset": ""} | record.settings | record.summary
+    values["code"] = record.note
     return [round(value, 4) if isinstance(value := values[name], float) else value for name in COLUMNS]
 
 
@@ -261,7 +299,7 @@ def save(records: list[Record], maps: dict[str, dict[str, np.ndarray]], out: Pat
     write_csv(out / "summary.csv", [COLUMNS, *(row_of(record) for record in loca if not record.variant)])
     variants = ([*row_of(record), record.variant.removeprefix("--")] for record in loca if record.variant)
     write_csv(out / "variants.csv", [[*COLUMNS, "flags"], *variants])
-    lines = ({name: value for name, value in vars(record).items() if name != "source"} for record in records)
+    lines = ({name: value for name, value in vars(record).items() if name not in UNSAVED} for record in records)
     (out / RECORDS).write_text("".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines))
     arrays: dict[str, Any] = {f"{id}/{name}": array for id, each in maps.items() for name, array in each.items()}
     np.savez_compressed(out / MAPS, **arrays)

@@ -1,8 +1,8 @@
 """The T-maze part of the report: Figures 1 to 4 and Tables 2 to 7 of the prioritization paper, and more."""
 
 import textwrap
-from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
@@ -12,9 +12,11 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 from envs.domains.tmaze import START, TMaze
+from envs.experiment.settings import as_flags
+from envs.experiment.tmaze import quarters
 from tools import style
 from tools.grid import TMAZE
-from tools.report.records import Record, as_flags, defaults, group, interval
+from tools.report.records import Record, defaults, group, interval
 
 PAPER_STEPS = 100_000
 # (ε_env, planning steps): the paper's table, its mean total rewards less Q-learning's, and its p-values above 0.0005
@@ -55,7 +57,8 @@ def title(key: Setting) -> str:
 def comparisons(records: list[Record]) -> dict[Setting, list[Record]]:
     """Each setting's runs with one pair of step sizes, if it has several. Q-learning does not plan, so it joins any."""
     single = sorted(
-        (each for each in records if len(each.summary["grid"]) == 1), key=lambda each: (style.agent(each), each.variant)
+        (each for each in records if len(each.summary["grid"]) == 1),
+        key=lambda each: (style.agent(each), each.variant, each.note),
     )
     model_free = [each for each in single if each.settings["agent"] == "q-learning"]
     found = group((each for each in single if each not in model_free), setting)
@@ -81,48 +84,38 @@ def draw_maze(axes: Axes, record: Record, priorities: Any, text: str) -> None:
     )
     for cell, words in texts.items():
         colour = "white" if shades[cell] > 0.27 else "black"
-        axes.text(x[cell] - x.min() + 0.5, y[cell] + 0.5, words, ha="center", va="center", fontsize=7, color=colour)
+        axes.text(x[cell] - x.min() + 0.5, y[cell] + 0.5, words, ha="center", va="center", fontsize=6, color=colour)
     axes.set(title=text, aspect="equal")
     axes.set_axis_off()
 
 
 def draw_totals(axes: Axes, key: Setting, runs: list[Record]) -> None:
     means, errors = zip(*(interval(run.summary["total_reward"]) for run in runs), strict=True)
-    lines = (textwrap.fill(style.label(run), 13) for run in runs)
+    lines = (textwrap.fill(style.label(run), 10) for run in runs)
     names = [f"{name}\n(n={len(run.summary['total_reward'])})" for name, run in zip(lines, runs, strict=True)]
-    axes.bar(
-        range(len(runs)), means, yerr=errors, capsize=3, color=[style.agent(run)[2] for run in runs], tick_label=names
-    )
-    axes.axhline(runs[0].summary["ceiling"], color="black", linewidth=1, label="ceiling")
+    colours = [pen["color"] for pen in style.pens(runs)]
+    axes.bar(range(len(runs)), means, yerr=errors, capsize=3, color=colours, tick_label=names)
+    axes.axhline(runs[0].summary["ceiling"], color="black", linewidth=1, gid="ceiling")
     axes.set(title=title(key), ylabel="total reward", ylim=(0, 1.15 * runs[0].summary["ceiling"]))
-    axes.tick_params("x", labelsize=8)
-    axes.legend(loc="upper left", borderaxespad=0)
+    axes.tick_params("x", labelsize=6)
 
 
 def draw_rates(axes: Axes, key: Setting, runs: list[Record]) -> None:
-    seen: Counter = Counter()
-    for run in runs:
-        style.band(
-            axes,
-            run.curve["steps"],
-            run.curve["rate"],
-            run.curve["error"],
-            run,
-            seen[style.agent(run)],
-            style.label(run),
-        )
-        seen[style.agent(run)] += 1
-    axes.axhline(runs[0].summary["ceiling"] / key[2], color="black", linewidth=1, label="ceiling")
+    for run, pen in zip(runs, style.pens(runs), strict=True):
+        mean, error = (np.array(run.curve[name], float) for name in ("rate", "error"))
+        low, high = np.clip([mean - error, mean + error], 0, 1)
+        style.band(axes, run.curve["steps"], mean, low, high, style.label(run), pen)
+    axes.axhline(runs[0].summary["ceiling"] / key[2], color="black", linewidth=1, gid="ceiling")
     axes.set(title=title(key), xlabel="steps", ylabel="mean reward per step so far")
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
 
 
 def as_in_the_paper(key: Setting, runs: list[Record]) -> bool:
     """A further rival changes every p-value, so they could not be set beside the paper's."""
-    return key[:2] in PAPER and key[2] == PAPER_STEPS and all(style.label(run) in PAPER[key[:2]][1] for run in runs)
+    ours = {style.agent(run)[1] for run in runs if run.algo == TMAZE and not run.variant}
+    return key[:2] in PAPER and key[2] == PAPER_STEPS and len(ours) == len(runs)
 
 
-def tukey_table(key: Setting, runs: list[Record]) -> str:
+def tukey_table(key: Setting, runs: list[Record]) -> style.Table:
     samples, names = [run.summary["total_reward"] for run in runs], [style.label(run) for run in runs]
     with np.errstate(all="ignore"):  # seeds that all agree have no variance
         p_values = stats.tukey_hsd(*samples).pvalue
@@ -131,14 +124,15 @@ def tukey_table(key: Setting, runs: list[Record]) -> str:
     for i, j in combinations(range(len(runs)), 2):
         row = [f"{names[j]} − {names[i]}", f"{np.mean(samples[j]) - np.mean(samples[i]):,.0f}", f"{p_values[i, j]:.3f}"]
         if theirs:
-            row += [f"{theirs[names[j]] - theirs[names[i]]:,.0f}", f"{their_p.get((names[i], names[j]), 0):.3f}"]
+            first, second = (style.agent(runs[each])[1] for each in (i, j))
+            row += [f"{theirs[second] - theirs[first]:,.0f}", f"{their_p.get((first, second), 0):.3f}"]
         rows.append(row)
-    return style.table(
+    return style.Table(
         ["Compared", "Difference", "Tukey's p", *["The paper's difference", "The paper's p"] * bool(theirs)], rows
     )
 
 
-def every_run_table(records: list[Record]) -> str:
+def every_run_table(records: list[Record]) -> style.Table:
     """A row for each step size, with the best meta step size that was tried with it."""
     rows = []
     for run in sorted(records, key=lambda run: (setting(run)[2], setting(run), run.settings["seed"], style.agent(run))):
@@ -152,20 +146,20 @@ def every_run_table(records: list[Record]) -> str:
                     setting(run)[1] * (agent != "q-learning"),
                     f"{setting(run)[2]:,}",
                     f"{first} to {first + run.settings['num_seeds'] - 1}",
-                    f"{style.agent(run)[1]} {flags}",
+                    style.label(replace(run, variant=flags)),
                     f"{size:g}",
                     f"{best['meta_step_size']:g}" * (agent == "ap"),
                     style.plus_minus(*interval(best["total_reward"]), 0),
                     f"{run.summary['ceiling']:,.0f}",
                 ]
             )
-    return style.table(
+    return style.Table(
         ["ε", "Planning steps", "Steps", "Seeds", "Agent", "Step size", "Meta step size", "Total reward", "Ceiling"],
         rows,
     )
 
 
-def sections(records: list[Record]) -> Iterator[str | tuple[str, Figure]]:
+def sections(records: list[Record]) -> Iterator[str | style.Table | tuple[str, Figure]]:
     compared = comparisons(records)
     yield "## The T-maze"
     yield (
@@ -178,7 +172,7 @@ def sections(records: list[Record]) -> Iterator[str | tuple[str, Figure]]:
         if run.settings["agent"] in ("uniform", "domain-specific") and not run.variant
     }
     maze = next(iter(fixed.values()), records[0])
-    figure, panels = style.panels(1 + len(fixed), 3, 2.8, 2.3)
+    figure, panels = style.panels(1 + len(fixed), 3, 2)
     draw_maze(panels[0], maze, None, "The maze")
     for axes, run in zip(panels[1:], sorted(fixed.values(), key=style.agent), strict=True):
         draw_maze(axes, run, run.curve["priorities"][0], style.label(run))
@@ -186,26 +180,22 @@ def sections(records: list[Record]) -> Iterator[str | tuple[str, Figure]]:
 
     for (steps, rules), keys in group(compared, lambda key: key[2:]).items():
         key, runs = keys[0], compared[keys[0]]
-        figure, panels = style.panels(2, 2, 5, 3.3, width_ratios=[2, 3])
-        draw_totals(panels[0], key, runs)
-        draw_rates(panels[1], key, runs)
-        yield f"tmaze rewards {steps}{rules}", figure
+        for name, draw in [("totals", draw_totals), ("rewards", draw_rates)]:
+            figure, (axes,) = style.panels(1, 1, 2.3)
+            draw(axes, key, runs)
+            yield f"tmaze {name} {steps}{rules}", style.legend_below(figure)
         if learned := [run for run in runs if run.settings["agent"] == "ap"]:
-            figure, panels = style.panels(4 * len(learned), 4, 2.6, 2.3)
+            figure, panels = style.panels(4 * len(learned), 4, 1.8)
             for index, axes in enumerate(panels):
                 run, quarter = learned[index // 4], index % 4
-                draw_maze(
-                    axes,
-                    run,
-                    run.curve["priorities"][quarter],
-                    f"{style.label(run)}\nstep {steps * (quarter + 1) // 4:,}",
-                )
+                step = run.curve.get("quarters", quarters(steps))[quarter]
+                draw_maze(axes, run, run.curve["priorities"][quarter], f"{style.label(run)}\nstep {step:,}")
             yield f"tmaze priorities {steps}{rules}", figure
         if len(keys) > 1:
-            figure, panels = style.panels(len(keys), 3, 3.8, 3)
+            figure, panels = style.panels(len(keys), 3, 2)
             for axes, each in zip(panels, sorted(keys, key=lambda key: key[1]), strict=True):
                 draw_totals(axes, each, compared[each])
-            yield f"tmaze settings {steps}{rules}", figure
+            yield f"tmaze settings {steps}{rules}", style.legend_below(figure)
 
     for key, runs in compared.items():
         if all(len(run.summary["total_reward"]) > 1 for run in runs):

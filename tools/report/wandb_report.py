@@ -3,44 +3,37 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tyro
 import wandb
 import wandb_workspaces.reports.v2 as wr
 
 from envs.errors import UserError, short_errors
 from envs.experiment.console import say
-from envs.experiment.run import CONFIG, change_steps, read_metrics, wandb_group
-from envs.experiment.tracking import start_tracking, with_media
+from envs.experiment.run import CONFIG, Run
+from envs.experiment.tracking import is_online, read_sent, require_account, tracking, wandb_group
 from tools import style
 from tools.report import loca, records, tmaze
 from tools.report.records import Record
 
+TITLE = "Adaptive model-based RL"
+
 
 def upload(run: Record, project: str, entity: str | None) -> None:
-    """What --track would have sent, under the same id. Rows that wandb has already are not sent again."""
-    rows = read_metrics(run.source)
-    ends = [*change_steps(run.summary), rows[-1]["global_step"]]
-    with start_tracking(run.source, run.id, run.algo, run.settings, project, entity, silent=True) as tracker:
-        sent = tracker.summary.get("global_step", 0)
-        for row in (row for row in rows if row["global_step"] > sent):
-            if row["global_step"] in ends:
-                phase = f"phase{ends.index(row['global_step']) + 1}"
-                for path in run.source.glob(f"maps/{phase}.npz"):
-                    row["maps"] = dict(np.load(path))
-                for path in run.source.glob(f"videos/{phase}.gif"):
-                    row["video"] = path
-            tracker.log(with_media(row))
-        tracker.summary.update(run.summary)
+    """What --track would have sent and has not. The run then goes by the id that it has there."""
+    flags = {"run_dir": run.source, "track": True, "wandb_project_name": project, "wandb_entity": entity}
+    folder = Run(run.algo, flags)
+    folder.settings = run.settings
+    with tracking(folder, silent=True):
+        run.id = read_sent(run.source)[project]["id"]
 
 
 def panel_grid(compared: list[list[Record]], panels: list[Any]) -> wr.PanelGrid:
     """A run set for each experiment, chosen by id so that runs with other settings are never averaged in."""
     sets, colours = [], dict[Any, Any]()
-    for runs in compared:
+    for runs, pen in zip(compared, style.pens(runs[0] for runs in compared), strict=True):
         name, group = style.label(runs[0]), wandb_group(runs[0].algo, runs[0].settings)
         sets.append(wr.Runset(name=name, filters=f"Metric('ID') in {[run.id for run in runs]!r}", groupby=["group"]))
-        colours[wr.RunsetGroup(name, (wr.RunsetGroupKey("group", group),))] = style.agent(runs[0])[2]
+        colours[wr.RunsetGroup(name, (wr.RunsetGroupKey(wr.Metric("run:group"), group),))] = pen["color"]
     return wr.PanelGrid(runsets=sets, panels=panels, custom_run_colors=colours)
 
 
@@ -58,7 +51,7 @@ def build(found: list[Record], project: str, entity: str) -> wr.Report:
     for setting, runs in tmaze.comparisons([run for run in found if run.is_tmaze]).items():
         rates = wr.LinePlot(title="Reward per step", x="global_step", y=["charts/reward_per_step"])
         blocks += [wr.H2(f"T-maze, {tmaze.title(setting)}"), panel_grid([[run] for run in runs], [rates])]
-    return wr.Report(project=project, entity=entity, title="Adaptive model-based RL", blocks=blocks, width="fluid")
+    return wr.Report(project=project, entity=entity, title=TITLE, blocks=blocks, width="fluid")
 
 
 def main(
@@ -76,7 +69,7 @@ def main(
         track: do it. Without this, only say what would be sent
         wandb_project_name: the wandb project
         wandb_entity: the wandb user or team; by default your own
-        ignore_edits: count runs made by an earlier version of a script with those of the present one
+        ignore_edits: average runs even if different code made them
     """
     found, left_out = records.read(folders, ignore_edits)
     for reason in left_out:
@@ -87,17 +80,17 @@ def main(
         return say(
             f"{len(found)} runs and their report would go to the wandb project {wandb_project_name}: add --track"
         )
+    require_account()
     try:
-        online = wandb.setup().settings.mode == "online"
-        if online and not wandb.login(prompt=False):
-            raise UserError("--track needs a wandb account: run `wandb login`, or set WANDB_MODE=offline")
         for index, run in enumerate(found, 1):
             say(f"[{index}/{len(found)}] {run.source}")
             upload(run, wandb_project_name, wandb_entity)
-        if not online:
+        if not is_online():
             return say("the runs are ready for `wandb sync`. A Report can only be saved online")
-        entity = wandb_entity or wandb.Api().default_entity or ""
-        say(f"report: {build(found, wandb_project_name, entity).save().url}")
+        report = build(found, wandb_project_name, entity := wandb_entity or wandb.Api().default_entity or "")
+        saved = wandb.Api().reports(f"{entity}/{wandb_project_name}")
+        report.id = next((each.id for each in saved if each.display_name == TITLE), "")  # so as to replace it
+        say(f"report: {report.save().url}")
     except wandb.Error as error:
         raise UserError(f"wandb failed: {error}") from None
 
