@@ -4,6 +4,7 @@ That test needs Debian's slurm-wlm. It starts a one-node cluster of its own on l
 """
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -39,6 +40,7 @@ SelectType=select/cons_tres
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 ReturnToService=2
+MaxArraySize=2
 NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=8000
 PartitionName=all Nodes=ALL Default=YES
 """
@@ -49,6 +51,13 @@ def test_the_users_options_come_last_and_replace_our_memory():
     assert {"--array=0-2", "--requeue", "--mem=4G"} <= set(slurm.sbatch_command(jobs, []))
     command = slurm.sbatch_command(jobs, ["--mem-per-cpu=1G", "-p", "long"])
     assert command[-3:] == ["--mem-per-cpu=1G", "-p", "long"] and "--mem=4G" not in command
+
+
+def test_arrays_are_split_by_memory_and_at_the_limit():
+    jobs = [grid.Job("a", "", "", name, grid.Cost(1, 16 if name == "c" else 0.5)) for name in "abcde"]
+    arrays = slurm.arrays(jobs, 3)
+    assert ["".join(job.name for job in array) for array in arrays] == ["abd", "e", "c"]
+    assert [slurm.sbatch_command(array, [])[6] for array in arrays] == ["--mem=2G", "--mem=2G", "--mem=17G"]
 
 
 def test_an_array_task_runs_its_own_command_and_ends_with_its_status(tmp_path, monkeypatch):
@@ -114,3 +123,12 @@ def test_a_job_that_times_out_and_is_then_pre_empted_carries_on_exactly(cluster,
     assert comment == "mine" and log.read_text().count("stopped and saved") == log.read_text().count("resuming") == 2
     assert_same_run(folder, finished[0])
     assert "report of 1 runs" in cluster(*command)
+
+
+@pytest.mark.skipif(not os.environ.get("SLURM_TEST"), reason="set SLURM_TEST=1 to start a Slurm on this machine")
+def test_a_sweep_that_is_larger_than_an_array_may_be(cluster, tmp_path):
+    chosen = "--preset smoke --algo dyna_q_reg --env minigrid-loca --setup loca --slurm --sweep q_lr=1e-3,1e-2"
+    command = sys.executable, "-m", "tools.launch.run_all", *chosen.split(), "--runs", tmp_path
+    assert re.findall(r"submitted (\d)", cluster(*command)) == ["2", "1"]
+    wait_for(lambda: not cluster("squeue", "--noheader"))
+    assert "report of 3 runs" in cluster(*command) and list(tmp_path.glob("report/figures/sweep_*q_lr.png"))

@@ -91,9 +91,10 @@ def read_config(folder: Path) -> dict[str, Any] | None:
             config["settings"] |= {"rewards": reward_table(), "later_starts": "zone"}
         if "matmul_precision" in config["launch"]:
             config["settings"]["matmul_precision"] = config["launch"].pop("matmul_precision")
-        config.setdefault("code", [dict.fromkeys(("script", "env"), config.get("commit") or config["id"])])
-        if earlier := config.pop("script_digest", None):  # of its bytes
-            config["code"][0]["script"] = earlier
+        if "code" not in config:  # a commit with no changes, or a digest of the script's bytes, is all that is known
+            script, commit = config.pop("script_digest", None), config.get("commit") or "-dirty"
+            known = script or config["id"] if commit.endswith("-dirty") else commit
+            config["code"] = [{"script": script or known, "env": known}]
     return config
 
 

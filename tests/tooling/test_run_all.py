@@ -15,7 +15,7 @@ from conftest import SHIPPED, environment
 
 from envs.errors import UserError
 from envs.experiment.flags import parse
-from envs.experiment.run import Run, read_summary, script_digest
+from envs.experiment.run import Run, read_config, read_summary
 from tools import grid
 from tools.launch import run_all
 from tools.launch.local import run_jobs
@@ -62,12 +62,27 @@ def test_a_dry_run_lists_the_chosen_commands_and_writes_nothing(tmp_path, capsys
         (dict(algo=["ppo"]), [], "--algo ppo is not one of"),
         (dict(env=["reacher"]), [], "--env reacher is not one of"),
         (dict(algo=["dreamer"], env=["minigrid-loca"]), [], "no experiment"),
+        (dict(algo=["dyna_q_reg"], sweep=[["horizon=1,2"]]), [], "no chosen script has horizon"),
+        (dict(sweep=[["seed=1,2"]]), [], "not seed=1,2"),
+        (dict(sweep=[["model_lr"]]), [], "FLAG=A,B"),
         ({}, ["--time=5"], "add --slurm"),
     ],
 )
 def test_an_impossible_choice_is_named(chosen, sbatch, cause):
     with pytest.raises(UserError, match=cause):
         run_all.main(run_all.Args(**chosen), sbatch)
+
+
+def test_a_sweep_multiplies_its_flags_and_runs_each_setting_once_with_the_parent(capsys):
+    chosen = dict(algo=["dreamer_reg", "tmaze"], env=["reacher-loca", "tmaze"], setup=["loca"], seeds=[4])
+    sweep = [["model-lr=1.5e-3, 0.003,3e-3", "--layer_norm=True,false"], ["rewards=4,2 1,2;4,2 -1,2"]]
+    jobs = run_all.choose(run_all.Args(**chosen, sweep=sweep))
+    extras = [job.flags.partition("--seed 4")[2].strip() for job in jobs]
+    assert len({job.name for job in jobs}) == len(set(extras)) == len(jobs) == 8 and extras[0] == ""
+    assert extras[-1] == "--no-layer-norm --model-lr 0.003 --rewards 4,2 -1,2"
+    with pytest.raises(SystemExit):
+        run_all.choose(run_all.Args(**chosen, sweep=[["model_lr=fast"]]))
+    assert "--model-lr" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("devices", "gigabytes", "most"), [(2, 0, 2), (3, 0, 3), (3, 1e6, 1)])
@@ -107,16 +122,22 @@ def test_ctrl_c_then_a_failure_then_the_rest_and_the_report(tmp_path):
     with (tmp_path / "report/summary.csv").open() as file:
         assert [row["algo"] for row in csv.DictReader(file)] == ["dyna_q_pm_scimp", "dyna_q_reg"]
     assert {path.stem for path in tmp_path.glob("report/figures/*")} == {
-        "curves_smoke_loca",
+        "curves_smoke_dyna_q_minigrid_loca",
         "maps_smoke_dyna_q_minigrid",
     }
 
     with pytest.raises(UserError, match="holds runs of --preset smoke"):
         run_all.main(run_all.Args(algo=["dyna_q_reg"], runs=tmp_path), [])
-    config = regular / "config.json"
-    config.write_text(config.read_text().replace(script_digest("dyna_q_reg"), "0badc0de"))
-    with pytest.raises(UserError, match=r"dyna_q_reg\.py has changed since"):
-        run_all.main(run_all.Args("smoke", ["dyna_q_reg"], runs=tmp_path, dry_run=True), [])
+    (partial / "metrics.jsonl").write_text("")
+    with pytest.raises(UserError, match=f"{partial.name} is damaged"):
+        run_all.main(
+            run_all.Args("smoke", ["dyna_q_reg", "dyna_q_pm_sc"], ["minigrid-loca"], ["loca"], runs=tmp_path), []
+        )
+    config, (code,) = regular / "config.json", read_config(regular)["code"]
+    for part, name in [("env", "minigrid-loca"), ("script", r"dyna_q_reg\.py")]:
+        config.write_text(config.read_text().replace(code[part], "0badc0de"))
+        with pytest.raises(UserError, match=f"{name} has changed since"):
+            run_all.main(run_all.Args("smoke", ["dyna_q_reg"], runs=tmp_path, dry_run=True), [])
     run_all.main(run_all.Args("smoke", ["dyna_q_reg"], runs=tmp_path, dry_run=True, ignore_edits=True), [])
     config.write_text(config.read_text().replace('"q_lr": 0.003', '"q_lr": 0.5'))
     with pytest.raises(UserError, match="was run with another --q-lr"):

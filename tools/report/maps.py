@@ -53,7 +53,9 @@ def figure_of(runs: Shown) -> Figure:
 
 
 def sections(shown: Shown) -> Iterator[str | tuple[str, Figure]]:
-    yield from ["### Predicted reward, and which partial model owns which states"] * bool(shown)
+    yield from ["### Predicted reward, and the states that each partial model owns, in a colour of its own"] * bool(
+        shown
+    )
     for (preset, family, env), runs in group(shown, lambda pair: (place(pair[0])[0], *place(pair[0])[2:])).items():
         (figure := figure_of(runs)).suptitle(f"{family}, {env}".removeprefix("Other, "))
         yield f"maps {preset} {family} {env}", figure

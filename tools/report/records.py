@@ -281,7 +281,7 @@ def read(sources: list[Path], ignore_edits: bool = False) -> tuple[list[Record],
 
 def row_of(record: Record) -> list[Any]:
     values = {"algo": record.algo, "commit": record.commit, "preset": ""} | record.settings | record.summary
-    values["code"] = record.note
+    values["code"] = " then ".join(f"{each['script']}/{each['env']}" for each in record.code)
     return [round(value, 4) if isinstance(value := values[name], float) else value for name in COLUMNS]
 
 

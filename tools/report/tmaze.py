@@ -192,8 +192,8 @@ def sections(records: list[Record]) -> Iterator[str | style.Table | tuple[str, F
                 draw_maze(axes, run, run.curve["priorities"][quarter], f"{style.label(run)}\nstep {step:,}")
             yield f"tmaze priorities {steps}{rules}", figure
         if len(keys) > 1:
-            figure, panels = style.panels(len(keys), 3, 2)
-            for axes, each in zip(panels, sorted(keys, key=lambda key: key[1]), strict=True):
+            figure, panels = style.panels(len(keys), 2, 2)
+            for axes, each in zip(panels, keys, strict=True):
                 draw_totals(axes, each, compared[each])
             yield f"tmaze settings {steps}{rules}", style.legend_below(figure)
 
