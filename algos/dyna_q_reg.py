@@ -67,7 +67,6 @@ class Args(LoCAArgs):
     rollout_length: Size = 32  # greedy steps imagined from each of those states
     discount: Fraction = 0.99  # discount per step (γ)
     reward_floor: NonNegative = 0.5  # smaller predicted rewards are taken for noise, and count as 0
-    reward_scale: Positive = 1.0  # factor on predicted rewards, to keep values small where every step is rewarded
     snap_frames: bool = True  # replace a predicted frame by the nearest one seen, and train it for that
     planning_updates: Size = 32  # updates of Q in a round
     planning_batch_size: Size = 256  # imagined states in each of those updates
@@ -99,7 +98,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick gymnasium": dict(
         phase1_steps=160_000, phase2_steps=80_000, eval_every=10_000, eval_episodes=8, final_episodes=50,
         num_envs=16, random_steps=20_000, train_every=512, epsilon=0.2, pretrain_rounds=30, model_updates=16,
-        input_gain=1.0, hard_steps=16, reward_floor=0.0, reward_scale=0.02, advantage_scale=3.0,
+        input_gain=1.0, hard_steps=16, reward_floor=0.0, advantage_scale=3.0,
         average_rate=0.01, q_lr=1e-3,
     ),
     "paper": dict(  # what the two domains share
@@ -366,14 +365,13 @@ def lambda_targets(one_step: Tensor, actions: Tensor, continues: Tensor, next_va
 
 
 @torch.no_grad()
-def imagine(predict: Callable, q: nn.Module, starts: Tensor, args: Args) -> tuple[Tensor, Tensor]:
+def imagine(predict: Callable, q: nn.Module, starts: Tensor, args: Args, scale: float = 1) -> tuple[Tensor, Tensor]:
     """Follow q's greedy policy in the model, starting again after a goal. Returns the states met and their targets."""
     states, rollouts, trace = starts, torch.arange(len(starts), device=starts.device), []
     for _ in range(args.rollout_length):
         next_states, rewards, terminated = predict(states)  # [rollout, action, ...]
         next_values = scale_advantages(q(next_states.flatten(0, 1)), 1 / args.advantage_scale).amax(1).view_as(rewards)
-        rewards = args.reward_scale * F.hardshrink(rewards, args.reward_floor)
-        one_step = rewards + args.discount * (1 - terminated) * next_values
+        one_step = scale * F.hardshrink(rewards, args.reward_floor) + args.discount * (1 - terminated) * next_values
         actions = q(states).argmax(1)
         continues = terminated[rollouts, actions] == 0
         trace.append((states, one_step, actions, continues, next_values[rollouts, actions]))
@@ -392,7 +390,7 @@ class Agent:
         self.codec, self.one_hot = Codec(args, context), torch.eye(context.action_size, device=self.device)
         size, actions = self.codec.size, context.action_size
         self.replay = Replay(np.int32 if self.codec.pixels else (np.float32, (size,)), context)
-        self.reward_unit = 1.0  # what rewards are divided by
+        self.reward_unit, self.value_scale = 1.0, 1.0  # what rewards are divided by, and Q's factor on them
         self.model = Learner(Model(args, size, actions), args.model_lr, args, self.device)
         self.q = Learner(encoder(args, size, [args.width] * args.q_layers, actions)[0], args.q_lr, args, self.device)
         self.target_q, self.planning_rounds = copy.deepcopy(self.q.network), 0
@@ -420,6 +418,8 @@ class Agent:
         self.codec.calibrate(rows := self.replay.rows[: self.replay.size])
         largest = float(np.abs(rows["reward"]).max()) or 4
         self.reward_unit = 2.0 ** math.floor(math.log2(largest / 3.5))  # so that it becomes 3.5 to 7, like LoCA's
+        steady = abs(float((rows["reward"] * ~rows["terminated"]).mean())) / self.reward_unit  # as every step may earn
+        self.value_scale = min(1.0, 8 * (1.001 - self.args.discount) / (steady + 1e-9))  # keeps values under about 8
 
     def batch(self, indices: np.ndarray) -> Batch:
         rows, decode = self.replay.rows[indices], self.codec.decode
@@ -459,7 +459,7 @@ class Agent:
         self.planning_rounds += 1
         starts = self.batch(self.replay.sample(args.planning_starts, args.planning_balance, self.rng)).states
         self.codec.reach.clamp_(min=starts.abs().amax(0))
-        states, targets = self.imagine(self.predict, self.target_q, starts, args)
+        states, targets = self.imagine(self.predict, self.target_q, starts, args, self.value_scale)
         shuffled = np.resize(self.rng.permutation(len(states)), (args.planning_updates, args.planning_batch_size))
         for batch in zip(states[shuffled], targets[shuffled], strict=True):
             losses = self.q.descend(self.q_losses(self.q.network, *batch, args))
