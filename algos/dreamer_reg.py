@@ -37,7 +37,7 @@ from envs.experiment.loca import Context, Experiment, Losses, Transitions
 class Args(ReacherArgs):
     random_steps: Count = 768_000  # steps of the random policy at the start (m)
     hold_probability: Fraction = 0.6  # chance that the random policy keeps its last action
-    pretrain_updates: Natural = 6500  # updates of the world model straight after the random steps
+    pretrain_updates: Natural = 2500  # updates of the world model straight after the random steps
     train_every: Count = 64  # steps per update from then on
     action_noise: NonNegative = 0.3  # standard deviation of the noise added to training actions
 
@@ -64,8 +64,8 @@ class Args(ReacherArgs):
     blind_share: Fraction = 0.0  # share whose later frames the model must predict without seeing them
     pixel_weight: NonNegative = 8.0  # weight of the frames' negative log-likelihood
     reward_weight: NonNegative = 10.0  # weight of the rewards'
-    model_lr: Positive = 1.5e-3  # learning rate of the world model
-    pretrain_boost: Positive = 1.0  # factor on it for half of the pretraining, which falls to 1 over the rest
+    model_lr: Positive = 6e-4  # learning rate of the world model
+    pretrain_boost: Positive = 6.0  # factor on it for half of the pretraining, which falls to 1 over the rest
 
     # Actor and critic
     horizon: Size = 6  # imagined steps (H)
@@ -89,18 +89,19 @@ class Args(ReacherArgs):
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick": dict(phase1_steps=832_000, phase2_steps=192_000, final_episodes=200),
+    "quick": dict(phase1_steps=808_000, phase2_steps=80_000, final_episodes=200),
     "quick random-reacher-loca": dict(
         phase1_steps=2_880_000, phase2_steps=768_000, eval_every=64_000, eval_episodes=64, num_envs=64,
         random_steps=2_560_000, pretrain_updates=40_000, train_every=128, channels=3,
         coder_width=256, recurrent_size=128, latents=16, width=192, pixel_weight=6.0, reward_weight=30.0,
-        batch_size=22, sequence_length=12, blind_share=0.25, model_lr=1e-3,
+        batch_size=22, sequence_length=12, blind_share=0.25, model_lr=1e-3, pretrain_boost=1.0,
         head_width=192,
     ),
     "quick gymnasium": dict(
-        phase1_steps=60_000, phase2_steps=30_000, eval_every=10_000, eval_episodes=4, final_episodes=30,
-        num_envs=8, random_steps=16_000, pretrain_updates=1500, train_every=12, model_lr=3e-4, pretrain_boost=10.0,
-        predict_termination=True, horizon=10, actor_gradient="dynamics", entropy_weight=1e-3, actor_lr=3e-4,
+        phase1_steps=40_000, phase2_steps=30_000, eval_every=8_000, eval_episodes=4, final_episodes=50,
+        num_envs=8, random_steps=16_000, pretrain_updates=1500, train_every=16, predict_termination=True,
+        batch_size=10, sequence_length=30, model_lr=3e-4, pretrain_boost=10.0,
+        horizon=10, actor_gradient="dynamics", entropy_weight=1e-3, actor_lr=3e-4,
     ),
     "paper": dict(  # Table 10, and the LoCA authors' DreamerV2
         phase1_steps=1_000_000, phase2_steps=1_000_000, eval_every=10_000, eval_episodes=8, final_episodes=100,
@@ -110,7 +111,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         latents=32, classes=32, head_layers=4, head_width=400, layers=4, width=400, layer_norm=False,
         batch_size=16, sequence_length=50, opening_share=0.0, pixel_weight=1.0, reward_weight=1.0, model_lr=3e-4,
         horizon=15, discount=0.99, reward_scale=1.0, actor_gradient="dynamics", entropy_weight=1e-4,
-        target_every=100, actor_lr=8e-5, critic_lr=8e-5,
+        pretrain_boost=1.0, target_every=100, actor_lr=8e-5, critic_lr=8e-5,
     ),
     "paper random-reacher-loca": dict(phase1_steps=1_500_000, phase2_steps=3_500_000, replay_on_disk=True),  # Table 12
     "smoke": dict(
