@@ -39,7 +39,7 @@ from envs.experiment.loca import Context, Experiment, Losses, Transitions
 class Args(ReacherArgs):
     random_steps: Count = 768_000  # steps of the random policy at the start (m)
     hold_probability: Fraction = 0.6  # chance that the random policy keeps its last action
-    pretrain_updates: Natural = 2500  # updates of the world model straight after the random steps
+    pretrain_updates: Natural = 3000  # updates of the world model straight after the random steps
     train_every: Count = 64  # steps per update from then on
     action_noise: NonNegative = 0.3  # standard deviation of the noise added to training actions
 
@@ -105,7 +105,7 @@ class Args(ReacherArgs):
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick": dict(phase1_steps=808_000, phase2_steps=80_000, final_episodes=200),
+    "quick": dict(phase1_steps=816_000, phase2_steps=80_000, final_episodes=200),
     "quick random-reacher-loca": dict(
         phase1_steps=2_880_000, phase2_steps=768_000, eval_every=64_000, eval_episodes=64, num_envs=64,
         random_steps=2_560_000, pretrain_updates=40_000, train_every=128, channels=3,

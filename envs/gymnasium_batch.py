@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +27,10 @@ EVALUATION_LIMIT = 10_000  # steps, where the registration has no time limit
 
 @contextmanager
 def naming(id: str) -> Iterator[None]:
-    """An unknown id or a missing package is the user's to put right."""
+    """An unknown id, a missing package or a keyword that is not taken is the user's to put right."""
     try:
         yield
-    except (gym.error.Error, ImportError) as error:
+    except (gym.error.Error, ImportError, TypeError) as error:
         raise UserError(f"cannot make {id}: {' '.join(str(error).split())}") from None
 
 
@@ -107,7 +107,7 @@ class GymnasiumBatch(VectorEnv):
     """Copies of an ordinary environment, with as much of `LoCAVectorEnv`'s interface as any environment allows.
 
     Dict and Tuple observations are flattened. `standard` asks for the spaces that our scripts use, and `from_pixels`
-    for rendered frames as the observations. Other keywords go to the environment.
+    for rendered frames as the observations, or `blind` for none. Other keywords go to the environment.
     """
 
     metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
@@ -122,16 +122,20 @@ class GymnasiumBatch(VectorEnv):
         action_repeat: int = 1,
         standard: bool = False,
         from_pixels: bool = False,
+        blind: bool = False,
         render_mode: str | None = None,
         **keywords: Any,
     ) -> None:
         with naming(spec.id):
-            names = keywords_of(loaded(spec.entry_point))
+            names = keywords_of(maker := loaded(spec.entry_point))
+            if not inspect.isclass(maker) and inspect.getfullargspec(maker).varkw and "phase" not in names:
+                with closing(maker(**spec.kwargs | keywords)) as made:  # it passes keywords on to what it makes
+                    names |= keywords_of(type(made.unwrapped))
         if unknown := {"setup", "rewards", "later_starts"} & set(keywords) - names:
             raise UserError(f"{spec.id} takes no {' and no '.join(sorted(unknown))}, as the LoCA environments do")
         self.registration, self.num_envs, self.changes = spec, num_envs, "phase" in names
         self.action_repeat = self.shortest_episode = action_repeat
-        self.standard, self.from_pixels, self.render_mode = standard, from_pixels, render_mode
+        self.standard, self.from_pixels, self.blind, self.render_mode = standard, from_pixels, blind, render_mode
         self.keywords = keywords | ({"evaluation": evaluation} if "evaluation" in names else {})
         if evaluation:
             self.keywords.setdefault("max_episode_steps", spec.max_episode_steps or EVALUATION_LIMIT)
@@ -168,6 +172,7 @@ class GymnasiumBatch(VectorEnv):
         env = gym.make(self.registration, disable_env_checker=True, **keywords)
         env = wrappers.RepeatAction(env, self.action_repeat) if self.action_repeat > 1 else env
         env = wrappers.AddRenderObservation(env) if self.from_pixels else env
+        env = wrappers.TransformObservation(env, lambda _: 0, Discrete(1)) if self.blind else env
         space = env.observation_space
         if not is_numbers(space):
             shown = " ".join(str(space).split())
@@ -205,8 +210,9 @@ class GymnasiumBatch(VectorEnv):
 
     def optimal_returns(self) -> np.ndarray | None:
         """From each start, if the environment has a method `optimal_return`."""
-        envs: list[Any] = [env.unwrapped for env in self.envs]
-        return np.array([env.optimal_return() for env in envs], float) if hasattr(envs[0], "optimal_return") else None
+        if not self.envs[0].has_wrapper_attr("optimal_return"):
+            return None
+        return np.array([env.get_wrapper_attr("optimal_return")() for env in self.envs], float)
 
     def picture(self, observation: np.ndarray) -> np.ndarray:
         """Of the first copy as it is now, if `render_mode` asks for pictures."""

@@ -1,13 +1,15 @@
 """The experiments of both papers, as plain commands."""
 
+import re
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-from envs.errors import UserError
+from envs import Task, UserError
 
 ALGOS = Path(__file__).resolve().parent.parent / "algos"
 TMAZE = "tmaze_adaptive_prioritization"
@@ -77,7 +79,8 @@ class Job:
 
 
 def folder_name(*parts: str) -> str:
-    return "__".join("-".join(word.removeprefix("--") for word in part.split()) for part in parts if part)
+    name = "__".join("-".join(word.removeprefix("--") for word in part.split()) for part in parts if part)
+    return re.sub("[/:]", "-", name)
 
 
 def named_scripts(names: Sequence[str], scripts: list[str]) -> list[str]:
@@ -91,8 +94,18 @@ def named_scripts(names: Sequence[str], scripts: list[str]) -> list[str]:
     return found or scripts
 
 
-def loca_jobs(preset: str, setups: list[str], seeds: list[int], ablate: bool) -> Iterator[Job]:
-    for domain, setup in product(DOMAINS, setups):
+def other_domains(env: str) -> list[Domain]:
+    """A Gymnasium environment, for each family that can use its actions. The costs are those of a small task."""
+    with closing(Task(env).make(1)) as made:
+        families = ["dyna_q"] if hasattr(made.single_action_space, "n") else ["dreamer", "planet"]
+    cost = Cost(5 if len(families) > 1 else 1, 1)
+    return [Domain(family, env, (3, 3), cost, cost) for family in families]
+
+
+def loca_jobs(
+    domains: list[Domain], preset: str, setups: Sequence[str], seeds: list[int], ablate: bool
+) -> Iterator[Job]:
+    for domain, setup in product(domains, setups):
         cost = {"quick": domain.quick, "paper": domain.paper, "smoke": SMOKE}[preset]
         count = {"quick": domain.seeds[setup != "loca"], "paper": 5, "smoke": 1}[preset]
         for algo in domain.scripts:

@@ -40,8 +40,11 @@ NAMES = {
 }
 RC: Any = {"text.parse_math": False, "font.size": 7, "axes.titlesize": 8, "legend.frameon": False}
 RC |= {"axes.spines.top": False, "axes.spines.right": False, "savefig.dpi": 200, "pdf.fonttype": 42}
+GREEK = "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi mathit{o} pi rho varsigma sigma"
+GREEK += " tau upsilon varphi chi psi omega"
 TEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "-": "-{}", "`": r"\`{}"}
-TEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "*": "{*}", "±": r"$\pm$", "−": "$-$", "ε": r"$\varepsilon$"}
+TEX |= {"<": "$<$", ">": "$>$", "|": "$|$", "[": "{[}", "*": "{*}", "±": r"$\pm$", "−": "$-$"}
+TEX |= {"≤": r"$\le$", "≥": r"$\ge$"} | {chr(code): f"$\\{name}$" for code, name in enumerate(GREEK.split(), ord("α"))}
 TEX |= {character: "\\" + character for character in "{}$&#_%"}
 
 
@@ -50,7 +53,7 @@ def named(value: str) -> str:
 
 
 def family(record: Record) -> str:
-    return next((name for setting, name in FAMILIES.items() if setting in record.settings), "Other")
+    return next((name for setting, name in FAMILIES.items() if {setting, "preset"} <= set(record.settings)), "Other")
 
 
 def agent(record: Record) -> tuple[int, str, str]:
@@ -124,13 +127,14 @@ class Table(NamedTuple):
         return "\n".join([table_row(self.header), "|" + "---|" * len(self.header), *map(table_row, self.rows)])
 
     def latex(self) -> str:
-        """For booktabs."""
+        """For booktabs and graphicx. It shrinks if it is wider than the line."""
         cells = (
             [" ".join(str(cell).split()).translate(str.maketrans(TEX)) for cell in row] for row in [self[0], *self[1]]
         )
         header, *rows = (" & ".join(row) + r" \\" for row in cells)
-        begin = rf"\begin{{tabular}}{{{'l' * len(self.header)}}}"
-        return "\n".join([begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", ""])
+        begin = r"\noindent\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{"
+        begin += rf"\begin{{tabular}}{{{'l' * len(self.header)}}}"
+        return "\n".join([begin, r"\toprule", header, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}}", ""])
 
 
 def plus_minus(mean: Any, error: Any, digits: int) -> str:

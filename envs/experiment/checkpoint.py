@@ -144,15 +144,19 @@ def replay_files(saved: Any) -> Iterator[str]:
             yield from replay_files(("list", items.values()))
 
 
-def weights(value: Any) -> Iterator[torch.Tensor]:
-    """Those of every network that an agent holds."""
-    if isinstance(value, torch.nn.Module):
-        yield from value.parameters()
+def held(value: Any, kind: type) -> Iterator[Any]:
+    """All the networks, or all the optimisers, that an agent holds."""
+    if isinstance(value, kind):
+        yield value
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from weights(item)
-    elif hasattr(value, "__dict__") and not isinstance(value, torch.Tensor | torch.optim.Optimizer):
-        yield from weights(list(attributes(value).values()))
+            yield from held(item, kind)
+    elif hasattr(value, "__dict__") and not isinstance(value, torch.Tensor | torch.nn.Module | torch.optim.Optimizer):
+        yield from held(list(attributes(value).values()), kind)
+
+
+def weights(value: Any) -> Iterator[torch.Tensor]:
+    return (weight for network in held(value, torch.nn.Module) for weight in network.parameters())
 
 
 def random_state(device: torch.device) -> dict[str, Any]:

@@ -14,7 +14,6 @@ from envs.schedule import Schedule, Task
 
 PASS_MARK = 0.9
 RIGHT_MODEL = 0.1  # the largest error, as a share of the change, of a model that counts as right
-SIGHT = "from_pixels", "render_mode", "renderer"  # options that cost time, and that a random policy does not need
 
 # Maps a batch of observations to actions. Each evaluation starts a new one, so it may remember its episodes.
 Policy = Callable[[np.ndarray], np.ndarray]
@@ -147,8 +146,9 @@ class Evaluator:
         """What acting at random earns, which any agent should beat."""
         task, space = self.schedule.task, batch_space(self.schedule.single_action_space, self.episodes)
         space.seed(self.seed)
-        unseen = {name: value for name, value in task.options.items() if name not in SIGHT}
-        return evaluate(replace(task, options=unseen), phase, lambda _: space.sample(), self.episodes, 0)
+        if not task.is_loca:  # rendering can take far longer than stepping
+            task = replace(task, options=task.options | {"from_pixels": False, "render_mode": None, "blind": True})
+        return evaluate(task, phase, lambda _: space.sample(), self.episodes, 0)
 
     def summary(self) -> dict[str, Any]:
         ends = self.schedule.phase_ends

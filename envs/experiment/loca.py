@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 from PIL import Image
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from envs.errors import UserError, require_finite
 from envs.experiment import checkpoint
@@ -71,12 +71,14 @@ class Experiment(BaseExperiment):
     def __init__(self, args: LoCAArgs, run: Run, cleanup: ExitStack) -> None:
         super().__init__(args, run, cleanup)
         torch.set_float32_matmul_precision(args.matmul_precision)
-        with closing(replace(args.task, options={}).make(1)) as env:
+        with closing(replace(args.task, options={} if args.task.is_loca else {"blind": True}).make(1)) as env:
             kind = "discrete" if hasattr(env.single_action_space, "n") else "continuous"
         if (needed := getattr(args, "ACTIONS", kind)) != kind:
             raise UserError(f"{run.algo}.py needs {needed} actions, but {args.env} has {env.single_action_space}")
         self.schedule = Schedule(args.task, args.phase1_steps, args.phase2_steps, args.num_envs)
         cleanup.enter_context(closing(self.schedule))
+        if self.schedule.phases == 1 and (args.from_run or args.phase2_steps > run.saved_settings["phase2_steps"]):
+            raise UserError("this run has only one phase: to carry it on, give its --run-dir more --phase1-steps")
         self.evaluator = Evaluator(
             self.schedule, args.seed, args.eval_every, args.eval_episodes, args.final_episodes, args.first_eval
         )
@@ -221,8 +223,9 @@ class Experiment(BaseExperiment):
         if self.evaluator.due and (self.losses or self.evaluator.phase_ended):  # not before the first update
             self.switch_to("evaluation")
             self.require_finite()
-            if self.schedule.phase == 1:  # networks with no update yet can pass only by luck
-                self.record["untrained"] = not self.losses and any(True for _ in checkpoint.weights(self.agent))
+            if self.schedule.phase == 1:  # a part of the agent that has had no update can pass only by luck
+                parts = ([*checkpoint.held(part, Optimizer)] for part in checkpoint.attributes(self.agent).values())
+                self.record["untrained"] = any(part and not any(each.state for each in part) for part in parts)
             expect = self.predict_rewards if hasattr(self.agent, "predict_rewards") else None
             evaluation = self.evaluation(lambda policy: self.evaluator.record(policy, self.record["updates"], expect))
             logged = {f"{kind}/{name}": x for kind in ("losses", "clusters") for name, x in self.record[kind].items()}

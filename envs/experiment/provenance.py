@@ -2,12 +2,15 @@
 
 import ast
 import hashlib
-import inspect
+import re
 import sys
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from envs.gymnasium_batch import loaded, naming
 from envs.schedule import Task
@@ -33,20 +36,29 @@ def parsed(source: bytes) -> tuple[str, tuple[tuple[int, str], ...]]:
     return ast.dump(tree).replace(", type_params=[]", ""), tuple(imports)  # Python 3.12 added those
 
 
-def with_imports(file: Path, roots: list[Path]) -> set[Path]:
-    """A file and, however indirectly, those under the roots that it imports. Of ours, only the domains count."""
+def is_installed(path: Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+
+
+def with_imports(file: Path, root: Path) -> set[Path]:
+    """A file and, however indirectly, the modules that it imports from under `root` or from this project."""
 
     def imported(path: Path) -> Iterator[Path]:
         for level, name in parsed(path.read_bytes())[1]:
-            for root in [path.parents[level - 1]] if level else roots:
-                module = root.joinpath(*name.split("."))
+            for start in [path.parents[level - 1]] if level else [root, ROOT]:
+                module = start.joinpath(*name.split("."))
                 yield from filter(Path.is_file, [module.parent / f"{module.name}.py", module / "__init__.py"])
 
-    found, waiting = set(), [file]
+    def counts(path: Path) -> bool:
+        """Of envs/ only the domains do, and of the installed packages only ours and the file's own."""
+        if ENVS in path.parents:
+            return ENVS / "domains" in path.parents
+        return not is_installed(path) or not {ROOT / "algos", package}.isdisjoint(path.parents)
+
+    found, waiting, package = set(), [file], root / file.relative_to(root).parts[0]
     while waiting:
         found.add(path := waiting.pop())
-        new = set(imported(path)) - found
-        waiting += [each for each in new if ENVS not in each.parents or ENVS / "domains" in each.parents]
+        waiting += filter(counts, set(imported(path)) - found)
     return found
 
 
@@ -59,26 +71,43 @@ def script_digest(script: Path) -> str | None:
     """With the modules of the user's own that it imports. None if there is no such file."""
     if not (script := script.resolve()).is_file():
         return None
-    return digest(with_imports(script, [script.parent, *[ROOT] * (script.parent == ROOT / "algos")]))
+    return digest(with_imports(script, script.parent))
 
 
 def environment_digest(env: str) -> str:
-    """Of its registration and its code. An installed library's version stands for its code."""
+    """Of its registration and its code. An installed library's `__version__` stands for its code."""
     if env == "tmaze":
         return digest([ENVS / "domains/tmaze.py", ENVS / "experiment/tmaze.py"])
     spec, files = (task := Task(env)).spec, set(PROTOCOL)
     with naming(env):
         maker = loaded(spec.vector_entry_point if task.is_loca else spec.entry_point)
     files |= set() if task.is_loca else {ENVS / "gymnasium_batch.py"}
-    keywords = {name: value for name, value in spec.kwargs.items() if " at 0x" not in repr(value)}  # no addresses
-    others = [repr((spec.max_episode_steps, keywords)), *[version("dm_control")] * (spec.namespace == "dm_control")]
-    name = (maker if inspect.isclass(maker) else getattr(maker, "func", maker)).__module__
-    package, file = name.partition(".")[0], getattr(sys.modules[name], "__file__", None)
-    if file and (package == "envs" or "site-packages" not in Path(file).parts):
-        path = Path(file).resolve()
-        files |= with_imports(path, [path.parents[name.count(".") + (path.stem == "__init__")]])
-    else:
-        others.append(getattr(sys.modules[package], "__version__", ""))
+    modules = {env.rpartition(":")[0]} - {""}  # the one that registers it, and those of all that the registration names
+
+    def described(value: Any) -> Any:
+        """The same in every process."""
+        if isinstance(value, set | frozenset):
+            return sorted(map(described, value), key=repr)
+        if isinstance(value, dict | list | tuple):
+            return [described(item) for item in (value.items() if isinstance(value, dict) else value)]
+        if isinstance(value, partial):
+            return described([value.func, value.args, value.keywords])
+        if isinstance(value, np.ndarray):
+            return value.tolist()
+        modules.add((value if hasattr(value, "__qualname__") else type(value)).__module__)
+        return re.sub(r" at 0x\w+", "", repr(value))
+
+    wrappers = [(loaded(each.entry_point), each.kwargs) for each in spec.additional_wrappers]
+    others = [repr(described([maker, spec.max_episode_steps, spec.kwargs, wrappers]))]
+    others += [version("dm_control")] * (spec.namespace == "dm_control")
+    for name in sorted(modules & set(sys.modules)):
+        package, file = name.partition(".")[0], getattr(sys.modules[name], "__file__", None)
+        if not file or package in sys.stdlib_module_names - {"__main__"}:
+            continue
+        if is_installed(path := Path(file).resolve()) and hasattr(sys.modules[package], "__version__"):
+            others.append(sys.modules[package].__version__)
+        else:
+            files |= with_imports(path, path.parents[name.count(".") + (path.stem == "__init__")])
     return digest(files, *others)
 
 

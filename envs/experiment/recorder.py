@@ -53,11 +53,14 @@ class Recorder:
             raise UserError(f"the run's folder has its own use for these settings: {', '.join(sorted(taken))}")
         if min(eval_every, eval_episodes, final_episodes) < 1:
             raise UserError("eval_every, eval_episodes and final_episodes must be at least 1")
+        if capture_video and not (task.is_loca or task.options.get("render_mode")):
+            raise UserError('capture_video needs pictures: give the Task options={"render_mode": "rgb_array"}')
         if run_dir and read_config(Path(run_dir).expanduser()):
             raise UserError(f"{run_dir} already holds a run, and a Recorder cannot resume: choose another run_dir")
         flags |= {"run_dir": run_dir, "capture_video": capture_video, "track": track}
         flags |= {"wandb_project_name": wandb_project_name, "wandb_entity": wandb_entity}
         self.run = Run(name, flags | own, Path(getattr(sys.modules["__main__"], "__file__", "")))
+        self.run.code[0]["script"] = self.run.code[0]["script"] or f"of run {self.run.id}"  # a notebook's is unknown
         self.evaluator = Evaluator(schedule, seed, eval_every, eval_episodes, final_episodes)
 
     def __enter__(self) -> Self:

@@ -94,6 +94,8 @@ def read_config(folder: Path) -> dict[str, Any] | None:
         if "code" not in config:  # a commit with no changes, or a digest of the script's bytes, is all that is known
             script, commit = config.pop("script_digest", None), config.get("commit") or "-dirty"
             known = script or config["id"] if commit.endswith("-dirty") else commit
+            if re.fullmatch("(dreamer|planet)_(reg|lofo|pm_scimp)", config["algo"]):  # they pretrained at one rate
+                config["settings"]["pretrain_boost"] = 1.0
             config["code"] = [{"script": script or known, "env": known}]
     return config
 

@@ -138,3 +138,11 @@ def test_the_manuals_environment_gives_the_verdict_that_it_promises(tmp_path):
     (tmp_path / "corridor.py").write_text(code)
     words = sys.executable, ROOT / script, *shlex.split(flags)
     assert subprocess.check_output(words, cwd=tmp_path, env=environment(), text=True).endswith("verdict: adaptive\n")
+
+
+def test_pixels_stand_in_for_observations_that_no_script_could_use_and_one_phase_has_no_second(tmp_path):
+    flags = "--env minigrid:MiniGrid-Empty-5x5-v0 --from-pixels --random-steps 100 --phase1-steps 200 --num-envs 2"
+    smoke_run("dyna_q_reg", *flags.split(), "--run-dir", tmp_path)
+    assert len(read_summary(tmp_path)["random_returns"]) == 1
+    with pytest.raises(SystemExit, match="more --phase1-steps"):
+        launch("dyna_q_reg", "--run-dir", tmp_path, "--phase2-steps", 10**5)

@@ -47,6 +47,7 @@ class PassesOn(Told):
 
 for kind in (Echo, Told, PassesOn):
     gym.register(f"{kind.__name__}-v0", kind)
+gym.register("Factory-v0", lambda **keywords: Told(**{"phase": 1, "evaluation": False} | keywords))
 
 
 def test_a_batch_steps_as_single_environments_do_and_restarts_each_on_its_own():
@@ -118,7 +119,7 @@ def test_a_repeated_action_loses_no_reward_and_stops_at_the_end():
     assert [(step[1][0], step[2][0], step[4]["last_reward"][0]) for step in steps] == [(2, False, 1), (1, True, 0.5)]
 
 
-@pytest.mark.parametrize("id", ["Told-v0", "PassesOn"])
+@pytest.mark.parametrize("id", ["Told-v0", "PassesOn", "Factory-v0"])
 def test_an_environment_that_takes_phase_gets_the_changes(id):
     schedule, told = Schedule(Task(id), 4, 4), []
     schedule.reset(seed=0)

@@ -108,20 +108,10 @@ def test_a_run_whose_reader_has_gone_still_saves_and_says_why_it_stopped(tmp_pat
     assert process.returncode == 130 and torch.load(tmp_path / "checkpoint.pt")["schedule"]["global_step"] >= 10_000
 
 
-def test_networks_that_were_never_updated_get_no_verdict(tmp_path):
-    smoke_run(
-        "dyna_q_lofo",
-        "--env",
-        ROOM,
-        "--random-steps",
-        100,
-        "--phase1-steps",
-        101,
-        "--phase2-steps",
-        1,
-        "--run-dir",
-        tmp_path,
-    )
+@pytest.mark.parametrize("envs", [1, 32])  # with one, the model is pretrained and Q is not
+def test_networks_that_were_never_updated_get_no_verdict(envs, tmp_path):
+    flags = "--random-steps", 100, "--phase1-steps", 101, "--phase2-steps", 1, "--num-envs", envs
+    smoke_run("dyna_q_lofo", "--env", ROOM, *flags, "--run-dir", tmp_path)
     assert read_summary(tmp_path)["verdict"] is None and len(read_summary(tmp_path)["random_scores"]) == 2
 
 

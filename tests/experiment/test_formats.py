@@ -10,7 +10,7 @@ import tarfile
 import numpy as np
 import pytest
 import torch
-from conftest import COSTS, ROOT, SHIPPED, TMAZE, assert_same_run, launch, stop_at_each_row
+from conftest import COSTS, ROOT, SHIPPED, TMAZE, assert_same_run, launch, stop_at_each_row, weights
 
 from algos import dyna_q_pm_scimp
 from envs.domains import minigrid_room
@@ -73,7 +73,8 @@ def test_an_unfinished_run_of_format_1_gets_its_score_and_resumes_to_its_end(nam
     (agent,), summary = agents, read_summary(folder)
     if script == TMAZE:
         launch(TMAZE, "--run-dir", tmp_path / "whole", "--total-steps", 200, "--log-every", 50, "--num-seeds", 2)
-        return assert_same_run(folder, tmp_path / "whole")
+        assert summary["total_reward"] == read_summary(tmp_path / "whole")["total_reward"]
+        return torch.testing.assert_close(weights(folder), weights(tmp_path / "whole"))  # another CPU began it
     steps, replay = read_metrics(folder)[-1]["global_step"], agent.replay
     assert steps >= settings["phase1_steps"] + settings["phase2_steps"]
     assert ("_pm_" in script) == bool(summary.get("alarm_steps"))

@@ -56,3 +56,36 @@ def test_a_run_that_carries_on_after_an_edit_records_both_versions(tmp_path):
             run.carry_on()
     first, second = read_config(tmp_path / "run")["code"]
     assert first["script"] != second["script"] and first["env"] == second["env"]
+
+
+REGISTERING = """
+import gymnasium as gym, numpy as np, parts
+from gymnasium.envs.registration import WrapperSpec
+options = {"walls": {"north", "south", "east"}, "pay": lambda: 1, "grid": np.arange(5000)}
+gym.register("Mine-v0", "gymnasium.envs.classic_control:CartPoleEnv", kwargs=options,
+             additional_wrappers=(WrapperSpec("Wrap", "wrap:Wrap", {}),))
+"""
+
+
+def test_an_environments_digest_sees_all_that_its_registration_names_and_is_the_same_in_every_process(tmp_path):
+    def digest(hash_seed):
+        code = "from envs.experiment.provenance import *; print(environment_digest('mine:Mine-v0'))"
+        variables = environment(PYTHONHASHSEED=str(hash_seed), PYTHONDONTWRITEBYTECODE="1")
+        return subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=variables)
+
+    sources = {"mine.py": REGISTERING, "parts.py": "x = 1", "wrap.py": "class Wrap:\n    factor = 1"}
+    for name, text in sources.items():
+        (tmp_path / name).write_text(text)
+    (before,) = found = {digest(1), digest(2)}
+    for name, text in sources.items():
+        (tmp_path / name).write_text(text.replace("1", "2"))
+        found.add(digest(1))
+    assert len(found - {before}) == 3
+
+
+def test_a_script_elsewhere_counts_ours_that_it_imports_and_an_installed_one_no_library(tmp_path, monkeypatch):
+    monkeypatch.setattr(provenance, "ROOT", root := tmp_path / "site-packages")
+    (root / "algos").mkdir(parents=True)
+    for path in (mine := tmp_path / "mine.py", ours := root / "algos/ours.py", root / "library.py"):
+        path.write_text("import library\nfrom algos import ours")
+    assert provenance.with_imports(mine, tmp_path) == {mine, ours}

@@ -47,19 +47,27 @@ def test_the_manuals_tabular_dyna_adapts_without_torch_and_is_reported_with_the_
 @pytest.mark.parametrize("ours", [False, True])
 def test_runs_are_averaged_by_their_settings_and_drawn_beside_ours_or_alone(ours, finished, tmp_path):
     for seed, rate in [(0, 0.1), (1, 0.1), (0, np.float32(0.5))]:
-        recorded(tmp_path / f"runs/{seed}-{rate}", seed=seed, settings={"rate": rate, "sizes": (8, 8)})
+        recorded(
+            tmp_path / f"runs/{seed}-{rate}",
+            seed=seed,
+            settings={"actor_lr": 1, "planning_steps": rate, "sizes": (8, 8)},
+        )
     recorded(tmp_path / "runs/other", "b", task={"rewards": [(4, 2), (0, 2)]})
     recorded(tmp_path / "runs/plain", "c")
     if ours:
         shutil.copytree(finished[0], tmp_path / "runs/ours")
     build.main([tmp_path / "runs"], tmp_path / "report")
-    rows = [
-        line.split(" | ")[2:4] for line in (tmp_path / "report/report.md").read_text().split("\n") if "| LoCA" in line
+    table = (tmp_path / "report/report.md").read_text().split("\n\n")[5]
+    rows = [line.split(" | ")[1:3] for line in table.split("\n")[2:]]
+    expected = [
+        ["at rest --planning-steps 0.1", "2"],
+        ["at rest --planning-steps 0.5", "1"],
+        ["b --rewards 4,2 0,2", "1"],
+        ["c", "1"],
     ]
-    expected = [["at rest --rate 0.1", "2"], ["at rest --rate 0.5", "1"], ["b --rewards 4,2 0,2", "1"], ["c", "1"]]
-    assert rows == [["Dreamer PM-ScImp", "1"]] * ours + expected
+    assert rows == [["PM-ScImp", "1"]] * ours + expected
     figure = next(loca.curve_figures(records.read([tmp_path / "runs"])[0]))[1]
-    assert sum("n=" in line.get_label() for line in figure.axes[0].lines) == 1 + ours
+    assert sum("n=" in (line.get_gid() or "") for line in figure.axes[0].lines) == 4 + ours
 
 
 def test_its_rows_reach_wandb(tmp_path):

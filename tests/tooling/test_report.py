@@ -179,6 +179,18 @@ def test_runs_of_other_code_stand_apart_and_say_how_unless_edits_are_ignored(clo
     assert len(report_loca.experiments(records.read([saved])[0])) == 4
 
 
+def test_a_lengthened_copy_and_its_original_both_survive_in_a_saved_report(clone, tmp_path):
+    clone("a").rename(tmp_path / "runs/original"), clone("a", phase2_steps=9000)
+    records.save(records.read([tmp_path / "runs"])[0], {}, tmp_path / "runs/a/maps")
+    assert len(records.read([tmp_path / "runs/a/maps"])[0]) == 2
+
+
+def test_agents_that_were_only_run_off_their_presets_share_a_figure(clone, tmp_path):
+    clone("a", horizon=5), clone("b", algo="dreamer_reg", horizon=5)
+    ((_, figure),) = report_loca.curve_figures(records.read([tmp_path])[0])
+    assert len(means(figure.axes[0])) == 2
+
+
 def test_another_precision_is_a_variant(clone, tmp_path):
     clone("a"), clone("b", 2, matmul_precision="medium")
     assert {run.variant for run in records.read([tmp_path])[0]} == {"", "--matmul-precision medium"}

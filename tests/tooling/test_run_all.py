@@ -63,7 +63,7 @@ def test_a_dry_run_lists_the_chosen_commands_and_writes_nothing(tmp_path, capsys
         (dict(env=["reacher"]), [], "--env reacher is not one of"),
         (dict(algo=["dreamer"], env=["minigrid-loca"]), [], "no experiment"),
         (dict(algo=["dyna_q_reg"], sweep=[["horizon=1,2"]]), [], "no chosen script has horizon"),
-        (dict(sweep=[["seed=1,2"]]), [], "not seed=1,2"),
+        (dict(sweep=[["seed=1,2"]]), [], "chooses seed itself"),
         (dict(sweep=[["model_lr"]]), [], "FLAG=A,B"),
         ({}, ["--time=5"], "add --slurm"),
     ],
@@ -71,6 +71,12 @@ def test_a_dry_run_lists_the_chosen_commands_and_writes_nothing(tmp_path, capsys
 def test_an_impossible_choice_is_named(chosen, sbatch, cause):
     with pytest.raises(UserError, match=cause):
         run_all.main(run_all.Args(**chosen), sbatch)
+
+
+def test_a_gymnasium_id_gets_the_scripts_that_can_use_its_actions():
+    jobs = run_all.choose(run_all.Args(env=["gymnasium:Pendulum-v1"], seeds=[1]))
+    assert len(jobs) >= 6 and "dreamer_reg__gymnasium-Pendulum-v1__loca__seed-1" in [job.name for job in jobs]
+    assert not any(job.algo.startswith("dyna_q") for job in jobs)
 
 
 def test_a_sweep_multiplies_its_flags_and_runs_each_setting_once_with_the_parent(capsys):

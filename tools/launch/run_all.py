@@ -14,6 +14,7 @@ from tyro.conf import UseAppendAction
 from envs.errors import UserError, short_errors
 from envs.experiment.console import say
 from envs.experiment.flags import Natural
+from envs.experiment.provenance import code_of
 from envs.experiment.run import read_config
 from tools import grid
 from tools.launch import slurm
@@ -31,7 +32,7 @@ class Args:
 
     preset: Literal["quick", "paper", "smoke"] = "quick"  # of every script
     algo: list[str] = field(default_factory=list)  # scripts in algos/, or how their names begin; by default all
-    env: list[str] = field(default_factory=list)  # environments, such as reacher-loca or tmaze; by default all
+    env: list[str] = field(default_factory=list)  # such as reacher-loca, tmaze or a Gymnasium id; by default ours
     setup: list[Literal["loca", "loca1", "loca2"]] = field(default_factory=list)  # by default all, and the T-maze
     seeds: list[Natural] = field(default_factory=list)  # of the LoCA runs; by default each experiment has its own
     ablations: bool = True  # include the ablations, which only `quick` has
@@ -50,14 +51,17 @@ class Args:
 
 
 def choose(args: Args) -> list[grid.Job]:
-    setups: list[str] = list(dict.fromkeys(args.setup or grid.SETUPS))
-    jobs = list(grid.loca_jobs(args.preset, setups, list(dict.fromkeys(args.seeds)), args.ablations and not args.sweep))
+    setups, seeds = [*dict.fromkeys(args.setup)], [*dict.fromkeys(args.seeds)]
+    ablate = args.ablations and not args.sweep
+    jobs = [*grid.loca_jobs(grid.DOMAINS, args.preset, setups or grid.SETUPS, seeds, ablate)]
     jobs += grid.tmaze_jobs(args.preset, not args.sweep)
     environments = sorted({job.env for job in jobs})
+    for name in sorted(set(args.env) - set(environments)):
+        try:
+            jobs += grid.loca_jobs(grid.other_domains(name), args.preset, setups or ["loca"], seeds, False)
+        except UserError as error:
+            raise UserError(f"--env {name} is not one of {', '.join(environments)}, and we {error}") from None
     algos = grid.named_scripts(args.algo, sorted({job.algo for job in jobs}))
-    for name in args.env:
-        if name not in environments:
-            raise UserError(f"--env {name} is not one of {', '.join(environments)}")
     jobs = [job for job in jobs if job.algo in algos and job.env in (args.env or environments)]
     if args.setup and not any(name.startswith("tmaze") for name in (*args.env, *args.algo)):
         jobs = [job for job in jobs if job.env != "tmaze"]
@@ -74,7 +78,7 @@ def refuse_other_runs(job: grid.Job, folder: Path, args: Args) -> None:
         flags = {word for word in records.variant(job.algo, config["settings"]).split() if word.startswith("--")}
         if changed := sorted(flags - set(job.flags.split())):
             raise UserError(f"{folder} was run with another {', '.join(changed)}: delete it, or choose another --runs")
-        present = records.present_code(job.algo, job.env)
+        present = code_of(grid.ALGOS / f"{job.algo}.py", job.env)
         parts = {part for code in config["code"] for part in code if code[part] != present[part]}
         if parts and not args.ignore_edits:
             raise UserError(

@@ -16,6 +16,7 @@ from tools.report.records import group
 # script saves and exits. Run again, it resumes from its folder.
 SCRIPT = """#!/usr/bin/env bash
 export OMP_NUM_THREADS=${{SLURM_CPUS_PER_TASK:-1}}
+cd {folder} || exit  # an environment's module may be there
 case $SLURM_ARRAY_TASK_ID in
 {cases}
 esac
@@ -35,7 +36,7 @@ def array_script(jobs: list[Job], runs: Path, launch_flags: list[str]) -> str:
         log, command = shlex.quote(str(log_path(job, runs))), shlex.join(job.command(runs, *launch_flags))
         return f"  {index}) log={log}; command=({command}) ;;"
 
-    return SCRIPT.format(cases="\n".join(starmap(case, enumerate(jobs))))
+    return SCRIPT.format(folder=shlex.quote(str(Path.cwd())), cases="\n".join(starmap(case, enumerate(jobs))))
 
 
 def gigabytes(job: Job) -> int:

@@ -12,7 +12,7 @@ from envs.errors import UserError
 from envs.experiment.flags import parse
 from envs.experiment.settings import LAUNCH_FLAGS, as_flags
 from tools.grid import Job, folder_name
-from tools.report.records import CHOICES
+from tools.report.records import CHOICES, TMAZE_CHOICES
 
 
 @cache
@@ -28,8 +28,10 @@ def swept(jobs: list[Job], sweeps: list[str]) -> list[Job]:
     values = {}
     for flag, _, text in (sweep.partition("=") for sweep in sweeps):
         name, listed = flag.strip(" -").replace("-", "_"), text.split(";" if ";" in text else ",")
-        if name in values or name in LAUNCH_FLAGS | CHOICES or not text.strip(" ,;"):
-            raise UserError(f"--sweep takes FLAG=A,B once for each of an agent's own flags, not {flag}={text}")
+        if name in LAUNCH_FLAGS | CHOICES | TMAZE_CHOICES:
+            raise UserError(f"--sweep is for an agent's settings, and the grid chooses {name} itself")
+        if name in values or not text.strip(" ,;"):
+            raise UserError(f"--sweep takes FLAG=A,B once for each flag, not {flag}={text}")
         values[name] = [f"--{name} {value}" for value in listed if value.strip()]
 
     def with_variants(job: Job) -> Iterator[Job]:

@@ -47,7 +47,7 @@ def keep_records(out: Path, reason: str) -> None:
 
 def write_page(draft: Path, sections: Iterable[Any], count: int, left_out: list[str], pdf: bool) -> None:
     """`sections` are paragraphs, tables, and figures with their captions."""
-    parts, tables = ["# Report", f"Finished runs: {count}."], [r"% These need \usepackage{booktabs}"]
+    parts, tables = ["# Report", f"Finished runs: {count}."], [r"% These need \usepackage{booktabs,graphicx}"]
     (figures := draft / "figures").mkdir()
     for part in sections:
         if isinstance(part, style.Table):

@@ -59,7 +59,7 @@ def phases(runs: Experiment, name: str) -> Iterator[tuple[np.ndarray, np.ndarray
         for run in runs:
             steps = np.array(run.curve["steps"])
             inside = np.searchsorted(change_steps(run.summary), steps) == earlier
-            parts.append((steps[inside], np.array(run.curve[name])[inside]))
+            parts.append((steps[inside], np.array(run.curve[name], float)[inside]))
         if len(parts[0][0]):
             yield parts[0][0], np.array([np.interp(parts[0][0], *part) for part in parts])
 
@@ -69,7 +69,9 @@ def draw_levels(axes: Axes, pooled: list[Record]) -> None:
     names = "phase1_steps", "phase2_steps", "rewards"
     for runs in group(pooled, lambda run: str([run.code[-1]["env"], *map(run.settings.get, names)])).values():
         edges = [runs[0].curve["steps"][0], *change_steps(runs[0].summary), runs[0].curve["steps"][-1]]
-        optima = [values.mean() for _, values in phases(runs, "optimum")] if runs[0].scores else []
+        optima = (
+            [np.nanmean(values) for _, values in phases(runs, "optimum")] if all(run.scores for run in runs) else []
+        )
         random = [run.summary["random_returns"] for run in runs if "random_returns" in run.summary]
         for name, levels, colour in [
             ("optimum", optima, "black"),
@@ -104,11 +106,13 @@ def curves(key: tuple[str, ...], compared: list[Experiment]) -> Figure:
 
 
 def curve_figures(records: list[Record]) -> Iterator[tuple[str, Figure]]:
-    """In each place the scripts as they come. Then any variants, beside the runs that they vary."""
-    for key, compared in comparisons([record for record in records if not record.variant]).items():
+    """In each place every agent as it comes, or else as it was run. Then variants, beside the runs that they vary."""
+    plain = {(place(run), run.algo) for run in records if not run.variant}
+    shown = [run for run in records if not run.variant or (place(run), run.algo) not in plain]
+    for key, compared in comparisons(shown).items():
         yield f"curves {key[0]} {title(key)}", curves(key, compared)
-    for (key, _), compared in group(experiments(records), lambda runs: (place(runs[0]), runs[0].algo)).items():
-        if any(runs[0].variant for runs in compared):
+    for (key, algo), compared in group(experiments(records), lambda runs: (place(runs[0]), runs[0].algo)).items():
+        if (key, algo) in plain and any(runs[0].variant for runs in compared):
             yield f"variants {key[0]} {title(key)} {style.agent(compared[0][0])[1]}", curves(key, compared)
 
 
@@ -160,6 +164,8 @@ def sections(records: list[Record]) -> Iterator[str | style.Table | tuple[str, F
     )
     for preset, places in group(comparisons(records).items(), lambda pair: pair[0][0]).items():
         yield f"### With the {style.plain(preset)} preset" if preset else "### Other agents"
-        yield summary_table([*{runs[0].experiment: runs for _, compared in places for runs in compared}.values()])
+        header, rows = summary_table([*{runs[0].experiment: runs for _, each in places for runs in each}.values()])
+        yield style.Table(header[:7], [row[:7] for row in rows])  # all of it would not fit a page
+        yield style.Table(header[:2] + header[7:], [row[:2] + row[7:] for row in rows])
     yield "### Learning curves"
     yield from curve_figures([record for record in records if record.curve])

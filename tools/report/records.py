@@ -38,7 +38,8 @@ from tools.grid import ALGOS, TMAZE
 RECORDS, MAPS = "runs.jsonl", "maps.npz"
 COLUMNS = "algo env setup preset seed phase1_score phase2_score verdict steps_to_adapt wall_seconds commit code".split()  # noqa: SIM905
 # Settings that tell experiments apart, rather than variants of one
-CHOICES = set("env setup preset seed num_seeds agent env_epsilon planning_steps total_steps log_every".split())  # noqa: SIM905
+CHOICES = {"env", "setup", "preset", "seed"}
+TMAZE_CHOICES = {"seed", "num_seeds", "agent", "env_epsilon", "planning_steps", "total_steps", "log_every"}
 NUMERIC = "_score", "_adapt", "right_model", "_seconds", "_gigabytes", "switch_step", "ceiling"
 UNSAVED = "source", "note", "label"
 
@@ -67,7 +68,8 @@ class Record:
     def scores(self) -> list[float]:
         """Of each phase. Formats 1 and 2 recorded only the first two."""
         two = [self.summary["phase1_score"], self.summary["phase2_score"]]
-        return [score for score in self.summary.get("phase_scores", two) if score is not None]
+        scores = self.summary.get("phase_scores") or [score for score in two if score is not None]
+        return [] if None in scores else scores
 
     @property
     def results(self) -> list[float]:
@@ -130,15 +132,19 @@ def defaults(algo: str, **chosen: Any) -> dict[str, Any]:
     return {name: value for name, value in asdict(args).items() if name not in LAUNCH_FLAGS}
 
 
+def choices(settings: dict[str, Any]) -> set[str]:
+    return TMAZE_CHOICES if "swap_period" in settings else CHOICES
+
+
 def usual(algo: str, settings: dict[str, Any]) -> dict[str, Any]:
     if "setup" in settings and "preset" not in settings:  # a Recorder's
         return {}
-    return defaults(algo, **{name: settings[name] for name in sorted(CHOICES - {"seed"}) if name in settings})
+    return defaults(algo, **{name: settings[name] for name in sorted(choices(settings) - {"seed"}) if name in settings})
 
 
 def variant(algo: str, settings: dict[str, Any]) -> str:
     expected = {"rewards": reward_table(), "later_starts": "zone"} | usual(algo, settings)  # for any agent
-    return as_flags({k: v for k, v in settings.items() if k not in CHOICES and expected.get(k, v) != v})
+    return as_flags({k: v for k, v in settings.items() if k not in choices(settings) and expected.get(k, v) != v})
 
 
 def rounded(values: Any) -> list:
@@ -181,7 +187,7 @@ def read_run(folder: Path) -> Record:
             raise ValueError(f"{METRICS} does not end where {SUMMARY} does")
         names = {"return": "eval/episodic_return"} | ({"optimum": "eval/optimal_return"} if record.scores else {})
         record.curve = {"steps": [row["global_step"] for row in rows]}
-        record.curve |= {name: rounded([row[key] for row in rows]) for name, key in names.items()}
+        record.curve |= {name: rounded([row.get(key) for row in rows]) for name, key in names.items()}
         return record
 
 
@@ -241,8 +247,8 @@ def tell_apart(records: list[Record]) -> None:
     """Where runs that are not averaged would get one label, add to it the settings in which they differ."""
 
     def label(record: Record) -> Hashable:
-        choices = (record.settings.get(name) for name in sorted(CHOICES - {"seed", "num_seeds", "log_every"}))
-        return record.algo, record.variant, record.note, *choices
+        names = sorted(choices(record.settings) - {"seed", "num_seeds", "log_every"})
+        return record.algo, record.variant, record.note, *map(record.settings.get, names)
 
     for alike in group(records, label).values():
         names = {name: 0 for run in alike for name in run.settings if name != "seed" or run.is_tmaze}
@@ -266,9 +272,12 @@ def read(sources: list[Path], ignore_edits: bool = False) -> tuple[list[Record],
             saved += read_saved(source)
         elif gone := [record.id for record in read_saved(source) if record.id not in ids]:
             left_out.append(f"{source / RECORDS} has runs whose folders are gone: {', '.join(gone)}")
-    ids = {record.id for record in records}  # a run's folder is newer than its saved record
     records = [*{record.source.resolve(): record for record in records}.values()]
-    records += {record.id: record for record in saved if record.id not in ids}.values()
+    by_id = group(records, lambda record: record.id)
+    for record in saved:  # unless it is here already, though perhaps with newer flags
+        if not any(other.settings | record.settings == other.settings for other in by_id.setdefault(record.id, [])):
+            by_id[record.id].append(record)
+            records.append(record)
     if not ignore_edits:
         note_code(records)
     unique = []

@@ -16,8 +16,9 @@ from tools.report.records import CHOICES, Record, group
 def without(run: Record, name: str) -> Record:
     """As if it had no such flag."""
     settings = {other: value for other, value in run.settings.items() if other != name}
-    variant = f"{run.variant} ".replace(as_flags({name: run.settings[name]}) + " ", "").strip()
-    return replace(run, settings=settings, variant=variant, label=run.label * (variant == run.variant))
+    flag = as_flags({name: run.settings[name]})
+    variant, label = (f"{text} ".replace(f"{flag} ", "").strip() for text in (run.variant, run.label))
+    return replace(run, settings=settings, variant=variant, label=label)
 
 
 def sweep(name: str, lines: list[list[Experiment]]) -> tuple[style.Table, Figure]:
