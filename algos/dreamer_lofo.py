@@ -115,10 +115,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         embedding_width=128, embedding_updates=5000, episode_negatives=1, local_radius=0.07, local_capacity=2,
     ),
     "quick gymnasium": dict(
-        phase1_steps=40_000, phase2_steps=30_000, eval_every=8_000, eval_episodes=4, final_episodes=50,
-        num_envs=8, random_steps=16_000, pretrain_updates=1500, train_every=16, predict_termination=True,
-        batch_size=10, sequence_length=30, model_lr=3e-4, pretrain_boost=10.0,
-        horizon=10, actor_gradient="dynamics", entropy_weight=1e-3, actor_lr=3e-4,
+        phase1_steps=26_000, phase2_steps=20_000, eval_every=4_000, eval_episodes=4, final_episodes=50,
+        num_envs=8, action_repeat=2, random_steps=10_000, pretrain_updates=1500, train_every=12,
+        predict_termination=True, batch_size=10, sequence_length=30, model_lr=3e-4, pretrain_boost=10.0,
+        horizon=12, discount=0.98, actor_gradient="dynamics", entropy_weight=1e-3, actor_lr=3e-4,
     ),
     "paper": dict(  # Table 10, and the LoCA authors' DreamerV2
         phase1_steps=1_000_000, phase2_steps=1_000_000, eval_every=10_000, eval_episodes=8, final_episodes=100,

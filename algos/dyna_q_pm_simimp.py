@@ -51,6 +51,7 @@ from envs.experiment.loca import Context, Experiment, Losses, Transitions
 class Args(LoCAArgs):
     ACTIONS = "discrete"  # any other kind is refused
     random_steps: Count = 800_000  # steps of the random policy at the start (m)
+    hold_probability: Fraction = 0.0  # chance that the random policy keeps its last action, which takes it further
     epsilon: Fraction = 0.5  # chance of a random action from then on (ε)
     pretrain_rounds: Natural = 60  # rounds of model updates straight after the random steps
     train_every: Count = 4096  # steps per round of model updates and planning from then on
@@ -125,8 +126,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     ),
     "quick gymnasium": dict(
         phase1_steps=160_000, phase2_steps=80_000, eval_every=10_000, eval_episodes=8, final_episodes=50,
-        num_envs=16, random_steps=20_000, train_every=512, epsilon=0.2, pretrain_rounds=30, model_updates=16,
-        input_gain=1.0, hard_steps=16, reward_floor=0.0, advantage_scale=3.0,
+        num_envs=16, random_steps=30_000, hold_probability=0.6, train_every=512, epsilon=0.2, pretrain_rounds=30,
+        model_updates=16, input_gain=1.0, hard_steps=16, reward_floor=0.0, advantage_scale=3.0,
         average_rate=0.01, q_lr=1e-3,
     ),
     "paper": dict(  # what the two domains share
@@ -604,6 +605,7 @@ class Agent:
         self.codec, self.one_hot = Codec(args, context), torch.eye(context.action_size, device=self.device)
         size, actions = self.codec.size, context.action_size
         self.replay = Replay(np.int32 if self.codec.pixels else (np.float32, (size,)), context)
+        self.held = np.zeros(args.num_envs, int)  # the random policy's last actions
         self.reward_unit, self.value_scale = 1.0, 1.0  # what rewards are divided by, and Q's factor on them
         self.partition, self.detector = Partition(args, Embedding(args, size).to(self.device)), Detector(args)
         self.changed: int | None = None  # k_req_upd. Algorithm 1's `phase` is 1 while this is None, and then 2
@@ -616,7 +618,9 @@ class Agent:
         self.model_losses, self.q_losses, self.imagine = (compiled(f, args) for f in (model_losses, q_losses, imagine))
 
     def random_actions(self) -> np.ndarray:
-        return self.rng.integers(len(self.one_hot), size=self.args.num_envs)
+        drawn, chance = self.rng.integers(len(self.one_hot), size=self.args.num_envs), self.args.hold_probability
+        self.held = np.where(self.rng.random(len(drawn)) < chance, self.held, drawn) if chance else drawn
+        return self.held
 
     @torch.no_grad()
     def greedy(self, observations: np.ndarray) -> np.ndarray:
