@@ -99,8 +99,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick gymnasium": dict(
         phase1_steps=160_000, phase2_steps=80_000, eval_every=10_000, eval_episodes=8, final_episodes=50,
         num_envs=16, random_steps=30_000, hold_probability=0.6, train_every=512, epsilon=0.2, pretrain_rounds=30,
-        model_updates=16, input_gain=1.0, hard_steps=16, reward_floor=0.0, advantage_scale=3.0,
-        average_rate=0.01, q_lr=1e-3,
+        model_updates=48, input_gain=1.0, hard_steps=16, reward_floor=0.0, rollout_length=64, planning_updates=64,
+        average_rate=0.003, q_lr=1e-3,
     ),
     "paper": dict(  # what the two domains share
         eval_episodes=10, final_episodes=100, num_envs=1, train_every=1, pretrain_rounds=0,

@@ -98,10 +98,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     "quick": dict(phase1_steps=1_552_000, phase2_steps=80_000, eval_episodes=16, final_episodes=64, action_repeat=8),
     "quick random-reacher-loca": dict(channels=3),  # untuned: the paper runs PlaNet on Reacher alone
     "quick gymnasium": dict(
-        phase1_steps=26_000, phase2_steps=16_000, eval_every=4_000, eval_episodes=4, final_episodes=50,
+        phase1_steps=24_000, phase2_steps=16_000, eval_every=4_000, eval_episodes=4, final_episodes=30,
         num_envs=8, action_repeat=2, random_steps=16_000, pretrain_updates=2500, train_every=4,
-        predict_termination=True, batch_size=12, sequence_length=30, coder_width=64, pixel_weight=20.0,
-        free_nats=0.0, horizon=8, iterations=3, candidates=100, searches=10**6, tail_steps=0.0, action_cost=0.0,
+        predict_termination=True, batch_size=12, sequence_length=30, coder_width=64,
+        pixel_weight=200.0, reward_weight=100.0, free_nats=0.0, model_lr=5e-4, pretrain_boost=6.0,
+        horizon=8, iterations=3, candidates=100, searches=10**6, tail_steps=0.0, action_cost=0.0,
     ),
     "paper": dict(  # Table 9, and PlaNet's own code
         phase1_steps=300_000, phase2_steps=200_000, eval_every=15_000, eval_episodes=5, final_episodes=32,
