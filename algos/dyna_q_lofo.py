@@ -220,7 +220,8 @@ class Replay:
     """Every transition of the run. Only those that the LocalBuffer remembers are learned from."""
 
     def __init__(self, code: Any, context: Context) -> None:
-        fields = {"state": code, "action": np.int32, "next_state": code, "reward": np.float32, "terminated": bool}
+        action = np.min_scalar_type(-context.action_size)
+        fields = {"state": code, "action": action, "next_state": code, "reward": np.float32, "terminated": bool}
         self.rows, self.size = context.zeros((context.capacity,), list(fields.items())), 0
 
     def add(self, *columns: np.ndarray) -> np.ndarray:

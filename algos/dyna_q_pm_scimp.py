@@ -325,7 +325,8 @@ class Replay:
     """Every transition of the run (m_np), and each partial model's index list (IL)."""
 
     def __init__(self, code: Any, context: Context) -> None:
-        fields = {"state": code, "action": np.int32, "next_state": code, "reward": np.float32, "terminated": bool}
+        action = np.min_scalar_type(-context.action_size)
+        fields = {"state": code, "action": action, "next_state": code, "reward": np.float32, "terminated": bool}
         self.rows, self.size = context.zeros((context.capacity,), list(fields.items())), 0
         self.labels = context.zeros((context.capacity,), np.int8)
         self.lists, self.classified = [array("q") for _ in range(MAX_PARTIAL_MODELS)], 0

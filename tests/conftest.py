@@ -157,7 +157,14 @@ def each_optimum_once():
     """Many tests evaluate from the same starts, and Reacher's optimum takes half a second."""
 
     def remembered(env):
-        key = env.setup, env.phase, env.state.tobytes(), str(env.np_random.bit_generator.state)
+        key = (
+            env.setup,
+            env.phase,
+            *env.pays,
+            env.episode_steps,
+            env.state.tobytes(),
+            str(env.np_random.bit_generator.state),
+        )
         if key not in found:
             found[key] = optimal_returns(env)
         return found[key].copy()

@@ -44,8 +44,8 @@ class Domain:
 DOMAINS = [
     Domain("dyna_q", "mountaincar-loca", (5, 5), Cost(1.8, 0.8), Cost(2_200, 1.5)),
     Domain("dyna_q", "minigrid-loca", (3, 3), Cost(1.1, 0.8), Cost(20_000, 3)),
-    Domain("dreamer", "reacher-loca", (3, 1), Cost(8, 1.3), Cost(42_000, 16)),
-    Domain("planet", "reacher-loca", (3, 1), Cost(11, 1.3), Cost(15_000, 8), first_seed=3),
+    Domain("dreamer", "reacher-loca", (3, 1), Cost(5, 1.3), Cost(42_000, 16)),
+    Domain("planet", "reacher-loca", (3, 1), Cost(10, 1.3), Cost(15_000, 8), first_seed=3),
     Domain("dreamer", "random-reacher-loca", (1, 1), Cost(60, 4), Cost(105_000, 5), first_seed=2),
 ]
 SMOKE = Cost(0.2, 0.7)
@@ -98,7 +98,7 @@ def other_domains(env: str) -> list[Domain]:
     """A Gymnasium environment, for each family that can use its actions. The costs are those of a small task."""
     with closing(Task(env).make(1)) as made:
         families = ["dyna_q"] if hasattr(made.single_action_space, "n") else ["dreamer", "planet"]
-    cost = Cost(5 if len(families) > 1 else 1, 1)
+    cost = Cost(5 if len(families) > 1 else 2.5, 1)
     return [Domain(family, env, (3, 3), cost, cost) for family in families]
 
 

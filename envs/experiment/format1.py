@@ -136,8 +136,7 @@ def restore_dyna_q(agent: Any, state: dict[str, Any], run: Run, replay: bool) ->
             columns[0], columns[2] = codes[columns[0]], codes[columns[2]]
         return agent.replay.add(*columns)
 
-    fields = agent.replay.rows[:0].dtype.fields
-    dtype: Any = np.dtype([(name, np.int8 if name == "action" else kind) for name, (kind, _) in fields.items()])
+    dtype = agent.replay.rows[:0].dtype
     if status["random_steps_left"] > 0 and agent.changed is None:
         codec.centre = 0 * codec.centre  # before calibration it was 1
     if codec.pixels:  # they were kept at full size

@@ -59,7 +59,8 @@ class Recorder:
             raise UserError(f"{run_dir} already holds a run, and a Recorder cannot resume: choose another run_dir")
         flags |= {"run_dir": run_dir, "capture_video": capture_video, "track": track}
         flags |= {"wandb_project_name": wandb_project_name, "wandb_entity": wandb_entity}
-        self.run = Run(name, flags | own, Path(getattr(sys.modules["__main__"], "__file__", "")))
+        program = getattr(sys.modules["__main__"], "__file__", sys._getframe(1).f_code.co_filename)
+        self.run = Run(name, flags | own, Path(program))
         self.run.code[0]["script"] = self.run.code[0]["script"] or f"of run {self.run.id}"  # a notebook's is unknown
         self.evaluator = Evaluator(schedule, seed, eval_every, eval_episodes, final_episodes)
 

@@ -64,7 +64,10 @@ def test_the_evaluator_scores_each_phase_at_its_end_on_more_episodes(phase2):
         {1900: (2, False), 2000: (2, False), 2300: (2, False), 3000: (30, False)} if phase2 else {}
     )
     assert {step: (len(each.returns), each.optimal_returns.min() > 3000) for step, each in done.items()} == expected
-    assert evaluator.summary() == {
+    summary = evaluator.summary()
+    random = [*zip(summary.pop("random_scores"), summary.pop("random_returns"), strict=True)]
+    assert len(random) == len(schedule.phase_ends) and all(0 < score < 0.5 < earned for score, earned in random)
+    assert summary == {
         "phase1_score": done[1500].score,
         "phase2_score": done[3000].score if phase2 else None,
         "verdict": "no-assessment",

@@ -81,7 +81,7 @@ def test_a_gymnasium_id_gets_the_scripts_that_can_use_its_actions():
 
 def test_a_sweep_multiplies_its_flags_and_runs_each_setting_once_with_the_parent(capsys):
     chosen = dict(algo=["dreamer_reg", "tmaze"], env=["reacher-loca", "tmaze"], setup=["loca"], seeds=[4])
-    sweep = [["model-lr=1.5e-3, 0.003,3e-3", "--layer_norm=True,false"], ["rewards=4,2 1,2;4,2 -1,2"]]
+    sweep = [["model-lr=6e-4, 0.003,3e-3", "--layer_norm=True,false"], ["rewards=4,2 1,2;4,2 -1,2"]]
     jobs = run_all.choose(run_all.Args(**chosen, sweep=sweep))
     extras = [job.flags.partition("--seed 4")[2].strip() for job in jobs]
     assert len({job.name for job in jobs}) == len(set(extras)) == len(jobs) == 8 and extras[0] == ""
