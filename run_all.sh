@@ -70,7 +70,7 @@ check_cuda() {
 
 case ${1:-} in
   demo) set_up; demo "${@:2}" ;;
-  test) set_up; cd "$root"; exec "$python" -m pytest -n 2 --dist worksteal "${@:2}" ;;
+  test) set_up; cd "$root"; OMP_NUM_THREADS=1 exec "$python" -m pytest -n 2 --dist worksteal "${@:2}" ;;
   cuda) set_up; check_cuda "${@:2}" ;;
   report) set_up; exec "$python" -m tools.report.build "${@:2}" ;;
   bench) set_up; exec "$python" -m tools.bench.scripts "${@:2}" ;;

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
 import gymnasium as gym
@@ -90,11 +91,15 @@ class LoCAVectorEnv(VectorEnv, ABC):
             raise UserError(f"the action repeat must divide an episode's {self.episode_steps} steps: {action_repeat}")
         self.num_envs, self.setup, self.phase, self.evaluation = num_envs, setup, phase, evaluation
         self.action_repeat, self.render_mode = action_repeat, render_mode
-        self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
         self.elapsed = np.zeros(num_envs, int)
         self.ended = np.zeros(num_envs, bool)
         self.true_return = np.zeros(num_envs)  # of the current episodes, without noise
+
+    @cached_property
+    def observation_space(self) -> gym.Space:  # type: ignore[override]
+        """Made only if it is asked for: the bounds of a batch of frames take longer than the rest of `__init__`."""
+        return batch_space(self.single_observation_space, self.num_envs)
 
     @property
     @abstractmethod

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import hypothesis
@@ -12,7 +13,9 @@ import numpy as np
 import pytest
 import torch
 
+from envs import Task
 from envs.domains.reacher.env import ReacherLoCA
+from envs.experiment import maps
 from envs.experiment.flags import preset_values
 from envs.experiment.loca import Context, Experiment
 from envs.experiment.run import Run, read_metrics, read_summary
@@ -172,6 +175,38 @@ def each_optimum_once():
     found, optimal_returns = {}, ReacherLoCA.optimal_returns
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ReacherLoCA, "optimal_returns", remembered)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def each_survey_once():
+    def remembered(task, phase):
+        key = task.env, repr(task.options), tuple(task.rewards[phase - 1])
+        if key not in found or not task.env.endswith("-loca"):
+            found[key] = list(surveyed(task, phase))
+        return iter(found[key])
+
+    found, surveyed = {}, maps.surveyed
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(maps, "surveyed", remembered)
+        yield
+
+
+def shorten_evaluations(patch):
+    """To 50 steps. They are most of a smoke run's time, and many tests only ask whether two runs agree."""
+
+    def short(task, num_envs, phase=1, evaluation=False):
+        options = task.options | ({"max_episode_steps": 50} if evaluation else {})
+        return make(replace(task, options=options), num_envs, phase, evaluation)
+
+    make = Task.make
+    patch.setattr(Task, "make", short)
+
+
+@pytest.fixture(scope="module")
+def short_evaluations():
+    with pytest.MonkeyPatch.context() as patch:
+        shorten_evaluations(patch)
         yield
 
 

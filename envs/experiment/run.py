@@ -312,9 +312,10 @@ class Run:
     def save_video(self, name: str, frames: np.ndarray) -> Path:
         """A GIF at 25 frames a second, enlarged if they are small."""
         zoom = 4 if frames.shape[2] <= 128 else 1
-        first, *rest = (Image.fromarray(frame.repeat(zoom, 0).repeat(zoom, 1)) for frame in frames)
+        size = zoom * frames.shape[2], zoom * frames.shape[1]
+        first, *rest = (Image.fromarray(frame).quantize().resize(size) for frame in frames)  # the slow step, when small
         with self.replacing(f"videos/{name}.gif") as file:
-            first.save(file, "GIF", append_images=rest, duration=40, loop=0)
+            first.save(file, "GIF", append_images=rest, duration=40, loop=0, optimize=False)
         return self.folder / f"videos/{name}.gif"
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from conftest import EACH_SCRIPT, ROOM, play, settings
+from conftest import EACH_SCRIPT, play, settings
 
-from algos import dreamer_reg
+from algos import dreamer_reg, dyna_q_reg
 
 META = torch.device("meta")
 
@@ -69,10 +69,12 @@ def test_updates_run_on_another_device_and_compile_whole_and_once(script, env, m
 
 def test_the_real_compiler_agrees_with_eager_and_draws_fresh_noise(capfd):
     torch.compiler.reset()
-    flags = f"--env {ROOM} --phase1-steps 10600 --phase2-steps 0 --rollout-length 1"
-    torch.testing.assert_close(
-        *(play("dyna_q_reg", flags + x).losses for x in (" --compile", "")), rtol=1e-3, atol=1e-4
-    )
+    args, q = settings(dyna_q_reg, compile=True), torch.nn.Linear(4, 3)
+    inputs, found = (q, torch.randn(8, 4), torch.randn(8, 3), args), []
+    for function in (dyna_q_reg.compiled(dyna_q_reg.q_losses, args), dyna_q_reg.q_losses):
+        losses = function(*inputs)
+        found.append([losses, torch.autograd.grad(sum(losses.values()), q.weight)])
+    torch.testing.assert_close(*found)
 
     args = settings(dreamer_reg, compile=True)
     sample = dreamer_reg.compiled(dreamer_reg.RSSM(args, 2, 1).sample, args)

@@ -28,6 +28,8 @@ from envs.experiment.flags import parse
 from envs.experiment.run import read_config, read_metrics, read_summary
 from tools.report import records
 
+pytestmark = pytest.mark.usefixtures("short_evaluations")
+
 REG = "dyna_q_reg"
 
 

@@ -9,6 +9,8 @@ from algos import dyna_q_reg
 from envs.experiment.flags import parse
 from envs.experiment.run import Run, read_config, read_metrics, read_summary
 
+pytestmark = pytest.mark.usefixtures("short_evaluations")
+
 SCRIPT, LATER = "dyna_q_pm_scimp", ["--rewards", "4,2", "0,2", "4,2", "--setup", "loca2", "--phase2-steps", 3000]
 
 

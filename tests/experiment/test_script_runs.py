@@ -14,6 +14,8 @@ from envs.errors import UserError
 from envs.experiment.flags import parse
 from envs.experiment.run import Run, read_summary
 
+pytestmark = pytest.mark.usefixtures("short_evaluations")
+
 
 @pytest.mark.parametrize(("script", "env"), EACH_SCRIPT)
 def test_a_run_stopped_at_every_evaluation_equals_the_unbroken_one(script, env, tmp_path, monkeypatch, capsys):

@@ -11,6 +11,8 @@ from envs.experiment import tracking
 from envs.experiment.run import read_metrics
 from tools.report import wandb_report
 
+pytestmark = pytest.mark.usefixtures("short_evaluations")
+
 
 @pytest.fixture
 def service(monkeypatch):
