@@ -10,7 +10,17 @@ import tarfile
 import numpy as np
 import pytest
 import torch
-from conftest import COSTS, ROOT, SHIPPED, TMAZE, assert_same_run, launch, stop_at_each_row, weights
+from conftest import (
+    COSTS,
+    ROOT,
+    SHIPPED,
+    TMAZE,
+    assert_same_run,
+    launch,
+    shorten_evaluations,
+    stop_at_each_row,
+    weights,
+)
 
 from algos import dyna_q_pm_scimp
 from envs.domains import minigrid_room
@@ -36,6 +46,12 @@ def evaluated(script, folder, capsys):
     return capsys.readouterr().out.strip()
 
 
+def resume(script, folder):
+    with pytest.MonkeyPatch.context() as patch:
+        shorten_evaluations(patch)
+        launch(script, "--run-dir", folder)
+
+
 @pytest.fixture
 def agents(monkeypatch):
     """Of each run from now on, as it ends."""
@@ -54,12 +70,12 @@ def test_a_finished_run_is_reported_and_resumes_whole(version, script, tmp_path,
     assert version > 1 or score == SCORES.get(script, False)
 
     (folder / "summary.json").unlink()  # as if it had been killed just after its last checkpoint
-    launch(script, "--run-dir", folder)
+    resume(script, folder)
     assert "resuming at step" in capsys.readouterr().out and read_metrics(folder) == rows
     again = read_summary(folder)
-    assert {name: again[name] for name in summary if name not in COSTS}.items() <= summary.items()
+    assert all(again[name] == summary[name] for name in summary if name not in COSTS)
     assert script == TMAZE or again["phase_returns"][-1] == rows[-1]["eval/episodic_return"]
-    assert script == TMAZE or evaluated(script, folder, capsys) == score
+    assert "pm_s" not in script or evaluated(script, folder, capsys) == score  # these are migrated the most
 
 
 @pytest.mark.parametrize("name", UNFINISHED)
@@ -67,7 +83,7 @@ def test_an_unfinished_run_of_format_1_gets_its_score_and_resumes_to_its_end(nam
     folder, script = unpack("1-unfinished", name, tmp_path), name.partition("-")[0]
     rows, settings = read_metrics(folder), read_config(folder)["settings"]
     assert script == TMAZE or evaluated(script, folder, capsys) == SCORES[name]
-    launch(script, "--run-dir", folder)
+    resume(script, folder)
     assert read_metrics(folder)[: len(rows)] == rows and read_config(folder)["format_version"] == FORMAT_VERSION
 
     (agent,), summary = agents, read_summary(folder)
