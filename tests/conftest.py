@@ -180,10 +180,13 @@ def each_optimum_once():
 
 @pytest.fixture(scope="session", autouse=True)
 def each_survey_once():
+    """Reacher's takes a second."""
+
     def remembered(task, phase):
+        if not str(task.spec.vector_entry_point).startswith("envs.domains.reacher"):
+            return surveyed(task, phase)
         key = task.env, repr(task.options), tuple(task.rewards[phase - 1])
-        if key not in found or not task.env.endswith("-loca"):
-            found[key] = list(surveyed(task, phase))
+        found[key] = found.get(key) or list(surveyed(task, phase))
         return iter(found[key])
 
     found, surveyed = {}, maps.surveyed

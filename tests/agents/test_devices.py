@@ -57,7 +57,7 @@ def test_updates_run_on_another_device_and_compile_whole_and_once(script, env, m
             agent.codec.frames = eager.agent.codec.frames.to(META)
         assert {loss.device for loss in learn(agent).values()} == {META}
 
-    if not script.endswith("lofo"):  # it compiles the same code as REG
+    if "_pm_" in script:  # the others compile a part of the same code
         torch.compiler.reset()
         torch.distributions.kl._KL_MEMOIZE.clear()  # as in a new process, where its dispatch cannot be traced
         monkeypatch.setattr(torch, "compile", counting)

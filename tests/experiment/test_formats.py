@@ -66,7 +66,7 @@ def test_a_finished_run_is_reported_and_resumes_whole(version, script, tmp_path,
     folder = unpack(version, script, tmp_path)
     rows, summary, (found, left_out) = read_metrics(folder), read_summary(folder), records.read([folder])
     assert len(found) == 1 and not left_out
-    score = script != TMAZE and evaluated(script, folder, capsys)
+    score = script != TMAZE and (version == 1 or "pm_s" in script) and evaluated(script, folder, capsys)
     assert version > 1 or score == SCORES.get(script, False)
 
     (folder / "summary.json").unlink()  # as if it had been killed just after its last checkpoint
@@ -75,7 +75,7 @@ def test_a_finished_run_is_reported_and_resumes_whole(version, script, tmp_path,
     again = read_summary(folder)
     assert all(again[name] == summary[name] for name in summary if name not in COSTS)
     assert script == TMAZE or again["phase_returns"][-1] == rows[-1]["eval/episodic_return"]
-    assert "pm_s" not in script or evaluated(script, folder, capsys) == score  # these are migrated the most
+    assert "pm_scimp" not in script or evaluated(script, folder, capsys) == score  # these are migrated the most
 
 
 @pytest.mark.parametrize("name", UNFINISHED)

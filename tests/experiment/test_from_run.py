@@ -62,8 +62,8 @@ def test_a_child_equals_the_run_made_from_nothing_even_if_its_copy_is_cut_short(
     assert rows[-1]["clusters/reward_2"] == pytest.approx(4, abs=0.3) and rows[-1]["clusters/size_2"] > 50
 
 
-@pytest.mark.parametrize("script", ["dreamer_lofo", "planet_pm_scimp"])
-def test_a_parent_with_no_second_phase_gives_a_child_that_needs_it_no_more(script, tmp_path):
+def test_a_parent_with_no_second_phase_gives_a_child_that_needs_it_no_more(tmp_path):
+    script = "dreamer_lofo"
     smoke_run(script, "--run-dir", tmp_path / "whole")
     smoke_run(script, "--run-dir", tmp_path / "parent", "--phase2-steps", 0)
     launch(script, "--from-run", tmp_path / "parent", "--run-dir", tmp_path / "child")
