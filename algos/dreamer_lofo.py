@@ -84,6 +84,7 @@ class Args(ReacherArgs):
     pretrain_boost: Positive = 6.0  # factor on it for half of the pretraining, which falls to 1 over the rest
 
     # Actor and critic
+    imagine_every: Size = 2  # imagination starts from every so many frames of a sequence
     horizon: Size = 6  # imagined steps (H)
     discount: Fraction = 0.95  # discount per action (γ)
     reward_scale: Positive = 0.05  # factor on imagined rewards
@@ -128,9 +129,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         latents=32, classes=32, head_layers=4, head_width=400, layers=4, width=400, layer_norm=False,
         batch_size=16, sequence_length=50, opening_share=0.0, pixel_weight=1.0, reward_weight=1.0, model_lr=3e-4,
         horizon=15, discount=0.99, reward_scale=1.0, actor_gradient="dynamics", entropy_weight=1e-4,
-        pretrain_boost=1.0, target_every=100, actor_lr=8e-5, critic_lr=8e-5,
+        imagine_every=1, pretrain_boost=1.0, target_every=100, actor_lr=8e-5, critic_lr=8e-5,
         embedding_cnn_depth=32, embedding_width=512, embedding_size=32, embedding_lr=1e-4,  # Table 11
-        embedding_updates=1950, embedding_batch_size=32, negatives=128, beta=50.0,
+        embedding_updates=3906, embedding_batch_size=32, negatives=128, beta=50.0,
         local_radius=0.05, local_capacity=10, embedding_steps=1000,
     ),
     "paper random-reacher-loca": dict(phase1_steps=1_500_000, phase2_steps=3_500_000, replay_on_disk=True),  # Table 12
@@ -489,18 +490,17 @@ def lambda_returns(rewards: Tensor, next_values: Tensor, discounts: Tensor, retu
 
 def behaviour_losses(rssm: RSSM, reward: Callable, behaviour: Behaviour, starts: Tensor, args: Args) -> Losses:
     """Imagine from the starts. The actor climbs the λ-returns, and the critic regresses on them."""
-    through_dynamics, trajectory, actions = args.actor_gradient == "dynamics", [starts], []
-    with torch.set_grad_enabled(through_dynamics):
-        for _ in range(args.horizon):
-            actions.append(TruncatedNormal(behaviour.actor(trajectory[-1].detach())).sample())
-            trajectory.append(rssm.imagine(trajectory[-1], actions[-1]))
-        states = torch.stack(trajectory)  # [horizon + 1, start, state]
-        rewards, next_values = args.reward_scale * reward(states[1:]), behaviour.target_critic(states[1:])[..., 0]
-        continues = rssm.continues(states)
-        returns = lambda_returns(rewards, next_values, args.discount * continues[1:], RETURN_LAMBDA)
+    through_dynamics, trajectory, outputs, actions = args.actor_gradient == "dynamics", [starts], [], []
+    for _ in range(args.horizon):
+        outputs.append(behaviour.actor(trajectory[-1].detach()))
+        actions.append(TruncatedNormal(outputs[-1] if through_dynamics else outputs[-1].detach()).sample())
+        trajectory.append(rssm.imagine(trajectory[-1], actions[-1]))
+    states = torch.stack(trajectory)  # [horizon + 1, start, state]
+    rewards, next_values = args.reward_scale * reward(states[1:]), behaviour.target_critic(states[1:])[..., 0]
+    continues = rssm.continues(states)
+    returns = lambda_returns(rewards, next_values, args.discount * continues[1:], RETURN_LAMBDA)
 
-    origins = states[:-1].detach()
-    policy, values = TruncatedNormal(behaviour.actor(origins)), behaviour.critic(origins)[..., 0]
+    policy, values = TruncatedNormal(torch.stack(outputs)), behaviour.critic(states[:-1].detach())[..., 0]
     objective = returns if through_dynamics else policy.log_prob(torch.stack(actions)) * (returns - values.detach())
     weights = args.discount ** torch.arange(args.horizon, device=starts.device)[:, None]
     weights = weights * continues[:-1].detach().cumprod(0)
@@ -611,7 +611,7 @@ class Agent:
         batch = Batch(self.frames(indices), *map(self.upload, columns))
         losses, states = self.model_losses(self.model.requires_grad_(), batch, self.args)
         descend(losses["model"], self.optimiser)
-        return losses, states.flatten(0, 1)
+        return losses, states[:: self.args.imagine_every].flatten(0, 1)
 
     def learn_behaviour(self, starts: Tensor) -> Losses:
         behaviour, rssm = self.behaviour, self.model.requires_grad_(False).rssm

@@ -38,7 +38,7 @@ from scipy.spatial.distance import cdist, pdist
 from sklearn.cluster import KMeans
 from sklearn.metrics import silhouette_score
 from torch import Tensor, nn
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel
 from torch.utils._pytree import tree_map
 
 from envs import Policy
@@ -114,9 +114,9 @@ class Args(LoCAArgs):
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick mountaincar-loca": dict(phase1_steps=1_250_000, phase2_steps=350_000),
+    "quick mountaincar-loca": dict(phase1_steps=1_060_000, phase2_steps=200_000),
     "quick minigrid-loca": dict(
-        phase1_steps=90_000, phase2_steps=60_000, eval_every=2_000, eval_episodes=50,
+        phase1_steps=60_000, phase2_steps=56_000, eval_every=2_000, eval_episodes=50,
         num_envs=32, random_steps=30_000, train_every=512, pretrain_rounds=120,
         activation="ReLU", width=128, state_layers=1, joint_width=128, q_layers=2, input_gain=15.0, average_rate=0.06,
         model_updates=8, batch_size=128, hard_steps=0,
@@ -138,14 +138,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         embedding_size=16, embedding_lr=1e-4, negatives=128, beta=10.0,
     ),
     "paper mountaincar-loca": dict(  # Tables 2 to 4
-        phase1_steps=1_500_000, phase2_steps=3_000_000, random_steps=50_000,
+        phase1_steps=1_500_000, phase2_steps=3_000_000, random_steps=100_000,
         activation="Tanh", state_layers=3, joint_width=63, action_layers=2, q_layers=4,
         model_updates=5, batch_size=32, model_lr=5e-5,
         planning_starts=160, planning_updates=5, planning_batch_size=32, target_every=500, q_lr=5e-6,
         embedding_layers=3, embedding_updates=15_625, alarm_random_steps=50_000,
     ),
     "paper minigrid-loca": dict(  # Tables 5 to 8
-        phase1_steps=300_000, phase2_steps=1_500_000, random_steps=2_000, threads=0,
+        phase1_steps=300_000, phase2_steps=1_500_000, random_steps=25_000, threads=0,
         frame_size=80, channels=3, convolutions=True, activation="ReLU", width=512, state_layers=0, q_layers=1,
         model_updates=1, batch_size=128, model_lr=1e-4,
         planning_starts=128, planning_updates=1, planning_batch_size=128, target_every=5_000, q_lr=6.25e-5,
@@ -264,8 +264,10 @@ def robust_std(errors: np.ndarray) -> float:
 
 def denoise(points: np.ndarray, rewards: np.ndarray) -> tuple[np.ndarray, float]:
     """Swap each reward for the median of its neighbours', if noise can explain the difference. Also returns σ."""
-    typical = np.median(rewards[KDTree(points).query(points, 15)[1]], 1)
+    neighbours = rewards[KDTree(points).query(points, 15)[1]]
+    typical, nearest = np.median(neighbours, 1), np.median(neighbours[:, :5], 1)
     noise = robust_std(rewards - typical)
+    typical = np.where(np.abs(nearest - typical) > 2.5 * noise, nearest, typical)  # a region with only a few visits
     return np.where(np.abs(rewards - typical) < 5 * noise, typical, rewards), noise  # E would memorise an outlier
 
 
@@ -521,13 +523,14 @@ class Learner:
     def __init__(self, network: Any, lr: float, args: Args, device: torch.device) -> None:
         self.network = network.to(device)
         self.optimiser = torch.optim.Adam(network.parameters(), lr, fused=True)
-        self.average = AveragedModel(network, multi_avg_fn=get_ema_multi_avg_fn(1 - args.average_rate))
+        self.average, self._rate = AveragedModel(network), args.average_rate
+        self._weights = [[weight.data for weight in each.parameters()] for each in (self.average, network)]
 
     def descend(self, losses: Losses) -> Losses:
         self.optimiser.zero_grad()
         torch.stack([*losses.values()]).sum().backward()
         self.optimiser.step()
-        self.average.update_parameters(self.network)
+        torch._foreach_lerp_(self._weights[0], self._weights[1], self._rate)  # update_parameters is far slower
         return losses
 
 
@@ -595,14 +598,16 @@ def lambda_targets(one_step: Tensor, actions: Tensor, continues: Tensor, next_va
 def imagine(predict: Callable, q: nn.Module, starts: Tensor, args: Args, scale: float = 1) -> tuple[Tensor, Tensor]:
     """Follow q's greedy policy in the model, starting again after a goal. Returns the states met and their targets."""
     states, rollouts, trace = starts, torch.arange(len(starts), device=starts.device), []
+    actions = first_actions = q(starts).argmax(1)
     for _ in range(args.rollout_length):
         next_states, rewards, terminated = predict(states)  # [rollout, action, ...]
-        next_values = scale_advantages(q(next_states.flatten(0, 1)), 1 / args.advantage_scale).amax(1).view_as(rewards)
+        values = scale_advantages(q(next_states.flatten(0, 1)), 1 / args.advantage_scale).view(*rewards.shape, -1)
+        next_values, next_actions = values.max(2)
         one_step = scale * F.hardshrink(rewards, args.reward_floor) + args.discount * (1 - terminated) * next_values
-        actions = q(states).argmax(1)
         continues = terminated[rollouts, actions] == 0
         trace.append((states, one_step, actions, continues, next_values[rollouts, actions]))
         states = next_states[rollouts, actions].where(continues[:, None], starts)
+        actions = next_actions[rollouts, actions].where(continues, first_actions)
     states, one_step, actions, continues, next_values = (torch.stack(part) for part in zip(*trace, strict=True))
     targets = lambda_targets(one_step, actions, continues, next_values, args.discount * RETURN_LAMBDA)
     return states.flatten(0, 1), targets.flatten(0, 1)

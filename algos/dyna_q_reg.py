@@ -26,7 +26,7 @@ import torch
 import torch.nn.functional as F
 from numpy.random import Generator
 from torch import Tensor, nn
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import AveragedModel
 from torch.utils._pytree import tree_map
 
 from envs import Policy
@@ -87,9 +87,9 @@ class Args(LoCAArgs):
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick mountaincar-loca": dict(phase1_steps=1_250_000, phase2_steps=350_000),
+    "quick mountaincar-loca": dict(phase1_steps=1_060_000, phase2_steps=200_000),
     "quick minigrid-loca": dict(
-        phase1_steps=90_000, phase2_steps=60_000, eval_every=2_000, eval_episodes=50,
+        phase1_steps=60_000, phase2_steps=56_000, eval_every=2_000, eval_episodes=50,
         num_envs=32, random_steps=30_000, train_every=512, pretrain_rounds=120,
         activation="ReLU", width=128, state_layers=1, joint_width=128, q_layers=2, input_gain=15.0, average_rate=0.06,
         model_updates=8, batch_size=128, hard_steps=0,
@@ -301,13 +301,14 @@ class Learner:
     def __init__(self, network: Any, lr: float, args: Args, device: torch.device) -> None:
         self.network = network.to(device)
         self.optimiser = torch.optim.Adam(network.parameters(), lr, fused=True)
-        self.average = AveragedModel(network, multi_avg_fn=get_ema_multi_avg_fn(1 - args.average_rate))
+        self.average, self._rate = AveragedModel(network), args.average_rate
+        self._weights = [[weight.data for weight in each.parameters()] for each in (self.average, network)]
 
     def descend(self, losses: Losses) -> Losses:
         self.optimiser.zero_grad()
         torch.stack([*losses.values()]).sum().backward()
         self.optimiser.step()
-        self.average.update_parameters(self.network)
+        torch._foreach_lerp_(self._weights[0], self._weights[1], self._rate)  # update_parameters is far slower
         return losses
 
 
@@ -370,14 +371,16 @@ def lambda_targets(one_step: Tensor, actions: Tensor, continues: Tensor, next_va
 def imagine(predict: Callable, q: nn.Module, starts: Tensor, args: Args, scale: float = 1) -> tuple[Tensor, Tensor]:
     """Follow q's greedy policy in the model, starting again after a goal. Returns the states met and their targets."""
     states, rollouts, trace = starts, torch.arange(len(starts), device=starts.device), []
+    actions = first_actions = q(starts).argmax(1)
     for _ in range(args.rollout_length):
         next_states, rewards, terminated = predict(states)  # [rollout, action, ...]
-        next_values = scale_advantages(q(next_states.flatten(0, 1)), 1 / args.advantage_scale).amax(1).view_as(rewards)
+        values = scale_advantages(q(next_states.flatten(0, 1)), 1 / args.advantage_scale).view(*rewards.shape, -1)
+        next_values, next_actions = values.max(2)
         one_step = scale * F.hardshrink(rewards, args.reward_floor) + args.discount * (1 - terminated) * next_values
-        actions = q(states).argmax(1)
         continues = terminated[rollouts, actions] == 0
         trace.append((states, one_step, actions, continues, next_values[rollouts, actions]))
         states = next_states[rollouts, actions].where(continues[:, None], starts)
+        actions = next_actions[rollouts, actions].where(continues, first_actions)
     states, one_step, actions, continues, next_values = (torch.stack(part) for part in zip(*trace, strict=True))
     targets = lambda_targets(one_step, actions, continues, next_values, args.discount * RETURN_LAMBDA)
     return states.flatten(0, 1), targets.flatten(0, 1)

@@ -86,10 +86,10 @@ class Args(ReacherArgs):
     # Planning
     horizon: Size = 10  # actions in a plan (H)
     iterations: Size = 4  # rounds of the cross-entropy method in a search (I)
-    candidates: Size = 2000  # plans tried in a round (J)
+    candidates: Size = 600  # plans tried in a round (J)
     elites: Size = 8  # the best of them, to which the next round is fitted (K)
     searches: Count = 1  # so many actions at the start of an episode get a search; later ones refine the last plan
-    refine_candidates: Size = 48  # plans tried in a round of refinement
+    refine_candidates: Size = 12  # plans tried in a round of refinement
     plans_at_once: Count = 1024  # imagined together, over all environments; a CPU wants them in its cache, a GPU many
     tail_steps: NonNegative = 10.0  # in a search, a plan's last reward counts this many more times
     action_cost: NonNegative = 0.2  # a plan pays this much for each squared unit of action
@@ -110,7 +110,7 @@ class Args(ReacherArgs):
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick": dict(phase1_steps=1_552_000, phase2_steps=80_000, eval_episodes=16, final_episodes=64, action_repeat=8),
+    "quick": dict(phase1_steps=1_552_000, phase2_steps=64_000, eval_episodes=16, final_episodes=64, action_repeat=8),
     "quick random-reacher-loca": dict(channels=3),  # untuned: the paper runs PlaNet on Reacher alone
     "quick gymnasium": dict(
         phase1_steps=24_000, phase2_steps=16_000, eval_every=4_000, eval_episodes=4, final_episodes=30,
@@ -130,7 +130,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         horizon=12, iterations=10, candidates=1000, elites=100, searches=1000,
         plans_at_once=32_000, tail_steps=0.0, action_cost=0.0, imagination_noise=1.0,
         embedding_cnn_depth=32, embedding_width=512, embedding_size=32, embedding_lr=1e-4,  # Table 11
-        embedding_updates=975, embedding_batch_size=32, negatives=128, beta=50.0,
+        embedding_updates=3906, embedding_batch_size=32, negatives=128, beta=50.0,
         local_radius=0.05, local_capacity=10, embedding_steps=1000,
     ),
     "smoke": dict(

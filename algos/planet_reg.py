@@ -71,10 +71,10 @@ class Args(ReacherArgs):
     # Planning
     horizon: Size = 10  # actions in a plan (H)
     iterations: Size = 4  # rounds of the cross-entropy method in a search (I)
-    candidates: Size = 2000  # plans tried in a round (J)
+    candidates: Size = 600  # plans tried in a round (J)
     elites: Size = 8  # the best of them, to which the next round is fitted (K)
     searches: Count = 1  # so many actions at the start of an episode get a search; later ones refine the last plan
-    refine_candidates: Size = 48  # plans tried in a round of refinement
+    refine_candidates: Size = 12  # plans tried in a round of refinement
     plans_at_once: Count = 1024  # imagined together, over all environments; a CPU wants them in its cache, a GPU many
     tail_steps: NonNegative = 10.0  # in a search, a plan's last reward counts this many more times
     action_cost: NonNegative = 0.2  # a plan pays this much for each squared unit of action
@@ -95,7 +95,7 @@ class Args(ReacherArgs):
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick": dict(phase1_steps=1_552_000, phase2_steps=80_000, eval_episodes=16, final_episodes=64, action_repeat=8),
+    "quick": dict(phase1_steps=1_552_000, phase2_steps=64_000, eval_episodes=16, final_episodes=64, action_repeat=8),
     "quick random-reacher-loca": dict(channels=3),  # untuned: the paper runs PlaNet on Reacher alone
     "quick gymnasium": dict(
         phase1_steps=24_000, phase2_steps=16_000, eval_every=4_000, eval_episodes=4, final_episodes=30,

@@ -31,6 +31,7 @@ EACH_SCRIPT = [  # with an environment
     ("dyna_q_pm_scimp", ROOM),
     ("dreamer_reg", RANDOM_ARM),
     ("dreamer_lofo", ARM),
+    ("dreamer_curious_replay", ARM),
     ("dreamer_pm_scimp", ARM),
     ("planet_reg", ARM),
     ("planet_lofo", RANDOM_ARM),

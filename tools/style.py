@@ -18,6 +18,7 @@ from tools.report.records import Record
 AGENTS = {
     "reg": ("REG", "#D55E00"),
     "lofo": ("LoFo", "#009E73"),
+    "curious_replay": ("Curious Replay", "#CC79A7"),
     "pm_simimp": ("PM-SimImp", "#E69F00"),
     "pm_scimp": ("PM-ScImp", "#0072B2"),
     "q-learning": ("Q-learning", "#999999"),

@@ -97,6 +97,8 @@ def read_config(folder: Path) -> dict[str, Any] | None:
             if re.fullmatch("(dreamer|planet)_(reg|lofo|pm_scimp)", config["algo"]):  # they pretrained at one rate
                 config["settings"]["pretrain_boost"] = 1.0
             config["code"] = [{"script": script or known, "env": known}]
+        if re.fullmatch("dreamer_(reg|lofo|pm_scimp)", config["algo"]):
+            config["settings"].setdefault("imagine_every", 1)  # as it was before that flag
     return config
 
 

@@ -49,6 +49,8 @@ def test_updates_run_on_another_device_and_compile_whole_and_once(script, env, m
     with monkeypatch.context() as patch:
         patch.setattr(torch.optim.Adam, "__init__", lambda *given, **options: adam(*given, **options | {"fused": None}))
         patch.setattr(torch.nn.utils, "clip_grad_norm_", lambda weights, most, foreach: None)  # as fused, not on meta
+        if "curious" in script:  # it reads its priorities back
+            patch.setattr(torch.Tensor, "cpu", lambda tensor: torch.zeros(tensor.shape))
         args = replace(eager.args, **{"hard_steps": 0} if script.startswith("dyna_q") else {})
         agent = build(args, replace(contexts[-1], device=META, zeros=np.zeros))
         for name in {"replay", "buffer"} & set(vars(agent)):

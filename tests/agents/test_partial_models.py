@@ -135,3 +135,11 @@ def test_a_policy_that_sits_just_outside_t1_clears_no_model(envs, capsys):
     rng, flags = np.random.default_rng(0), f"--num-envs {envs} --alarm-random-steps 1280"
     agent = play("dreamer_pm_scimp", f"{flags} --phase1-steps 50000 --phase2-steps 0 --train-every 1e9", park).agent
     assert capsys.readouterr().out.count("did not confirm") >= 2 and agent.changed is None
+
+
+def test_denoising_keeps_a_region_of_three_visits_and_drops_a_lone_outlier():
+    rng = np.random.default_rng(0)
+    points, rewards = rng.random((503, 2)), rng.normal(4, 0.5, 503)
+    points[:3], rewards[:4] = points[:3] / 10 + 2, [1.8, 2.0, 2.2, 2.0]
+    denoised, noise = script.denoise(points, rewards)
+    assert denoised[:3].tolist() == [2.2] * 3 and np.abs(denoised[3:] - 4).max() < 0.6 and 0.4 < noise < 0.6

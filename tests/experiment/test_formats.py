@@ -60,8 +60,14 @@ def agents(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("script", SHIPPED)
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def scripts_in(archive):
+    with tarfile.open(FORMATS / f"{archive}.tar.xz") as files:
+        return [script for script in SHIPPED if f"{script}/config.json" in "".join(files.getnames())]
+
+
+@pytest.mark.parametrize(
+    ("version", "script"), [(version, name) for version in range(1, FORMAT_VERSION + 1) for name in scripts_in(version)]
+)
 def test_a_finished_run_is_reported_and_resumes_whole(version, script, tmp_path, capsys):
     folder = unpack(version, script, tmp_path)
     rows, summary, (found, left_out) = read_metrics(folder), read_summary(folder), records.read([folder])
