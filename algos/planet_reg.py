@@ -69,12 +69,14 @@ class Args(ReacherArgs):
     max_grad_norm: Positive = 100.0  # gradients are clipped to this norm
 
     # Planning
+    memory_length: Count = 8  # the state restarts after so many actions: past --sequence-length it drifts
     horizon: Size = 10  # actions in a plan (H)
+    later_horizon: Size = 4  # at most so many in a refinement, once an episode is H actions old
     iterations: Size = 4  # rounds of the cross-entropy method in a search (I)
-    candidates: Size = 600  # plans tried in a round (J)
+    candidates: Size = 500  # plans tried in a round (J)
     elites: Size = 8  # the best of them, to which the next round is fitted (K)
-    searches: Count = 1  # so many actions at the start of an episode get a search; later ones refine the last plan
-    refine_candidates: Size = 12  # plans tried in a round of refinement
+    searches: Count = 2  # so many actions at the start of an episode get a search; later ones refine the last plan
+    refine_candidates: Size = 16  # plans tried in a round of refinement
     plans_at_once: Count = 1024  # imagined together, over all environments; a CPU wants them in its cache, a GPU many
     tail_steps: NonNegative = 10.0  # in a search, a plan's last reward counts this many more times
     action_cost: NonNegative = 0.2  # a plan pays this much for each squared unit of action
@@ -102,7 +104,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         num_envs=8, action_repeat=2, random_steps=16_000, pretrain_updates=2500, train_every=4,
         predict_termination=True, batch_size=12, sequence_length=30, coder_width=64,
         pixel_weight=200.0, reward_weight=100.0, free_nats=0.0, model_lr=5e-4, pretrain_boost=6.0,
-        horizon=8, iterations=3, candidates=100, searches=10**6, tail_steps=0.0, action_cost=0.0,
+        horizon=8, iterations=3, candidates=100, searches=10**6, memory_length=10**6, tail_steps=0.0, action_cost=0.0,
     ),
     "paper": dict(  # Table 9, and PlaNet's own code
         phase1_steps=300_000, phase2_steps=200_000, eval_every=15_000, eval_episodes=5, final_episodes=32,
@@ -112,7 +114,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         latents=30, head_layers=3, head_width=300, layer_norm=False,
         batch_size=50, sequence_length=50, opening_share=0.0, pixel_weight=1.0, free_nats=3.0,
         model_lr=1e-3, pretrain_boost=1.0, adam_epsilon=1e-4, max_grad_norm=1000.0,
-        horizon=12, iterations=10, candidates=1000, elites=100, searches=1000,
+        horizon=12, iterations=10, candidates=1000, elites=100, searches=1000, memory_length=1000,
         plans_at_once=32_000, tail_steps=0.0, action_cost=0.0, imagination_noise=1.0,
     ),
     "smoke": dict(
@@ -367,10 +369,12 @@ def cross_entropy_method(
 
 def next_plans(returns: Callable, last: Tensor, time: int, args: Args) -> Tensor:
     """A search at the start of an episode, and later a refinement of what is left of the last plans."""
+    still = last.new_zeros(args.horizon, *last.shape[1:])
     if time < args.searches:
         sizes = args.iterations, args.candidates, args.elites
-        return cross_entropy_method(partial(returns, args.tail_steps), torch.zeros_like(last), 1.0, *sizes)
-    rest = torch.cat([last[1:], torch.zeros_like(last[:1])])
+        return cross_entropy_method(partial(returns, args.tail_steps), still, 1.0, *sizes)
+    # Each refinement adds noise to the actions that wait their turn, so a long plan jostles the arm off its target.
+    rest = torch.cat([last[1:], still[:1]])[: args.later_horizon if time >= args.horizon else None]
     sizes = REFINE_ITERATIONS, args.refine_candidates, min(REFINE_ELITES, args.refine_candidates)
     return cross_entropy_method(partial(returns, 0), rest, REFINE_DEVIATION, *sizes)
 
@@ -429,7 +433,7 @@ class Agent:
     ) -> tuple[Tensor, Tensor]:
         """The states after these actions led to these frames, and new plans from there."""
         args, rssm = self.args, self.model.rssm
-        states, _ = rssm.observe(states, actions, self.model.encoder(frames))
+        states, _ = rssm.observe(states * (time % args.memory_length > 0), actions, self.model.encoder(frames))
 
         def returns(tail_steps: float, candidates: Tensor) -> Tensor:
             parts = candidates.split(max(1, args.plans_at_once // len(states)), 2)
@@ -443,7 +447,7 @@ class Agent:
         latest = self.replay.latest()
         times, actions = self.replay.times[latest], self.upload(self.replay.actions[latest])
         states = self.states * self.upload(times[:, None] > 0)  # an episode starts from nothing
-        self.states, self.plans = self.decide(states, self.plans, times.min(), actions, self.frames(latest))
+        self.states, self.plans = self.decide(states, self.plans, int(times.min()), actions, self.frames(latest))
         return (self.plans[0] + self.args.action_noise * torch.randn_like(actions)).clamp(-1, 1).cpu().numpy()
 
     def learn_model(self) -> Losses:

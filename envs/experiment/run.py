@@ -30,6 +30,10 @@ from envs.experiment.settings import LAUNCH_FLAGS, LENGTHS, differences, fixed
 from envs.loca import reward_table
 
 FORMAT_VERSION = 3
+BEFORE_THE_FLAG = {  # what a run did if it is older than one of these flags
+    "dreamer": {"imagine_every": 1},
+    "planet": {"later_horizon": 100_000, "memory_length": 10**6},
+}
 LOCK = ".lock"
 CONFIG, METRICS, SUMMARY, CHECKPOINT = "config.json", "metrics.jsonl", "summary.json", "checkpoint.pt"
 FIRST_PHASE = "phase1.pt"  # the checkpoint as it was when that phase ended
@@ -97,8 +101,8 @@ def read_config(folder: Path) -> dict[str, Any] | None:
             if re.fullmatch("(dreamer|planet)_(reg|lofo|pm_scimp)", config["algo"]):  # they pretrained at one rate
                 config["settings"]["pretrain_boost"] = 1.0
             config["code"] = [{"script": script or known, "env": known}]
-        if re.fullmatch("dreamer_(reg|lofo|pm_scimp)", config["algo"]):
-            config["settings"].setdefault("imagine_every", 1)  # as it was before that flag
+        if shipped := re.fullmatch("(dreamer|planet)_(reg|lofo|pm_scimp)", config["algo"]):
+            config["settings"] = BEFORE_THE_FLAG[shipped[1]] | config["settings"]
     return config
 
 

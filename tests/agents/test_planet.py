@@ -61,8 +61,19 @@ def test_after_the_searches_a_plan_moves_on_by_one_action_and_has_no_tail(monkey
         return torch.zeros(plans.shape[1:3])
 
     monkeypatch.setattr(planet, "REFINE_DEVIATION", 1e-4)
-    plan = planet.next_plans(returns, tensor([0.1, 0.5, -0.9]).view(3, 1, 1), 1, planet.Args())
-    assert plan.flatten().tolist() == pytest.approx([0.5, -0.9, 0], abs=1e-3)
+    last, args = tensor([0.1, 0.5, -0.9]).view(3, 1, 1), planet.Args(horizon=3, later_horizon=2, searches=1)
+    for time, expected in [(2, [0.5, -0.9, 0]), (3, [0.5, -0.9])]:
+        assert planet.next_plans(returns, last, time, args).flatten().tolist() == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(("time", "remembers"), [(3, True), (4, False), (5, True)])
+def test_the_memory_restarts(time, remembers):
+    args, found = settings(planet, memory_length=4), []
+    agent = planet.Agent(args, frames_context(args))
+    for states in (agent.states, agent.states + 1):
+        torch.manual_seed(0)
+        found.append(agent.decide(states, agent.plans, time, agent.plans[0], torch.zeros(len(states), 1, 16, 16))[0])
+    assert torch.equal(*found) != remembers
 
 
 def test_kl_is_the_closed_form_with_free_nats_for_each_step():
