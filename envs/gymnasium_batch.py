@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -42,6 +43,7 @@ def find(id: str, rendered: bool = False) -> EnvSpec:
             from envs.domains.reacher.render import working_backend
 
             os.environ["MUJOCO_GL"] = working_backend() if rendered else os.environ.get("MUJOCO_GL", "off")
+            logging.getLogger("absl").addFilter(lambda record: "is deprecated" not in record.getMessage())  # its XML
             module = module or "shimmy"
         if module.partition(".")[0] == "envs" and Path("envs").is_dir() and Path("envs").resolve() != HERE:
             raise UserError(f"cannot make {id}: this project has a package called envs too, so rename yours")
