@@ -5,11 +5,12 @@ import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
 from envs import Task, UserError
+from envs.experiment.run import CHECKPOINT, FIRST_PHASE
 
 ALGOS = Path(__file__).resolve().parent.parent / "algos"
 TMAZE = "tmaze_adaptive_prioritization"
@@ -30,7 +31,7 @@ class Domain:
 
     family: str
     env: str
-    seeds: tuple[int, int]  # with `quick`, under LoCA and under the other setups. The paper's tables all say 5
+    seeds: tuple[int, int, int]  # with `quick`: under LoCA, under the other setups, and of a variant. The paper has 5
     quick: Cost
     paper: Cost
     first_seed: int = 1  # `quick` was tuned on any below it, and on those from 100 up
@@ -42,26 +43,44 @@ class Domain:
 
 
 DOMAINS = [
-    Domain("dyna_q", "mountaincar-loca", (5, 5), Cost(1.8, 0.8), Cost(2_200, 1.5)),
-    Domain("dyna_q", "minigrid-loca", (3, 3), Cost(1.1, 0.8), Cost(20_000, 3)),
-    Domain("dreamer", "reacher-loca", (3, 1), Cost(5, 1.3), Cost(42_000, 16)),
-    Domain("planet", "reacher-loca", (3, 1), Cost(10, 1.3), Cost(15_000, 8), first_seed=3),
-    Domain("dreamer", "random-reacher-loca", (1, 1), Cost(60, 4), Cost(105_000, 5), first_seed=2),
+    Domain("dyna_q", "mountaincar-loca", (10, 5, 3), Cost(1.2, 0.8), Cost(2_200, 1.5)),
+    Domain("dyna_q", "minigrid-loca", (10, 5, 3), Cost(0.9, 0.8), Cost(20_000, 3)),
+    Domain("dreamer", "reacher-loca", (5, 3, 1), Cost(3.5, 1.1), Cost(42_000, 16)),
+    Domain("planet", "reacher-loca", (5, 3, 1), Cost(4.5, 1.1), Cost(15_000, 8), first_seed=3),
+    Domain("dreamer", "random-reacher-loca", (3, 1, 1), Cost(60, 4), Cost(105_000, 5), first_seed=2),
 ]
 SMOKE = Cost(0.2, 0.7)
+LATER_SHARE = 0.4  # of a run's time that comes after its first phase
 
 NO_DETECTION = "--alarm-threshold 1e15"
-EVEN_SAMPLING = "--model-balance 0.25 --planning-balance 0.03"
-ABLATIONS = {  # with `quick` under LoCA: REG with PM's sampling, and PM-ScImp without detection or what uses the alarm
-    ("dyna_q_reg", "mountaincar-loca"): [EVEN_SAMPLING],
-    ("dyna_q_pm_scimp", "mountaincar-loca"): [NO_DETECTION, "--refit-rounds 0", "--burst-rounds 0"],
+OTHER_CHANGES = [f"--rewards 4,2 {later}" for later in ("0,2", "2,2", "3.5,2", "-1,2", "1,2 4,2")]
+OTHER_CHANGES += ["--rewards 4,2 2,2 2,6 --later-starts anywhere"]
+OTHER_REWARDS = ["--rewards 1,2 4,2", "--rewards 100,50 25,50", "--rewards 0.16,0.08 0.04,0.08"]
+BUSY = "--train-every {} --phase1-steps {} --phase2-steps {} --eval-every {}"  # 16 times the updates on each step
+
+# Variants, with `quick` under LoCA. These have the first phase of the script as it comes:
+LATER_VARIANTS = {
+    ("dyna_q_pm_scimp", "mountaincar-loca"): [NO_DETECTION, "--refit-rounds 0", "--burst-rounds 0", *OTHER_CHANGES],
+    ("dyna_q_pm_scimp", "minigrid-loca"): [NO_DETECTION, "--refit-rounds 0", "--burst-rounds 0", *OTHER_CHANGES],
     ("dreamer_pm_scimp", "reacher-loca"): [
-        NO_DETECTION,
-        "--refit-updates 0",
-        "--burst-updates 0",
-        "--no-reset-behaviour",
+        NO_DETECTION, "--refit-updates 0", "--burst-updates 0", "--no-reset-behaviour", *OTHER_CHANGES,
     ],
-    ("planet_pm_scimp", "reacher-loca"): [NO_DETECTION, "--refit-updates 0"],
+    ("planet_pm_scimp", "reacher-loca"): [NO_DETECTION, "--refit-updates 0", OTHER_CHANGES[0]],
+}  # fmt: skip
+WHOLE_VARIANTS = {
+    ("dyna_q_reg", "mountaincar-loca"): ["--model-balance 0.25 --planning-balance 0.03"],  # PM's even sampling
+    ("dyna_q_lofo", "mountaincar-loca"): [BUSY.format(256, 830_000, 30_000, 2_000)],
+    ("dyna_q_lofo", "minigrid-loca"): [BUSY.format(32, 34_000, 8_000, 500)],
+    ("dreamer_lofo", "reacher-loca"): [BUSY.format(4, 772_000, 8_000, 1_000)],
+    ("planet_lofo", "reacher-loca"): [BUSY.format(4, 1_538_000, 6_000, 1_000)],
+    ("dyna_q_pm_scimp", "mountaincar-loca"): OTHER_REWARDS,
+    ("dyna_q_pm_scimp", "minigrid-loca"): OTHER_REWARDS,
+    ("dreamer_pm_scimp", "reacher-loca"): OTHER_REWARDS,
+}
+STOCK_TASKS = {  # their settings were tuned on seeds 1 to 3
+    "Acrobot-v1": ["dyna_q_reg", "dyna_q_pm_scimp"],
+    "CartPole-v1": ["dyna_q_reg", "dyna_q_pm_scimp"],
+    "Pendulum-v1": ["dreamer_reg", "planet_reg"],
 }
 
 
@@ -72,9 +91,12 @@ class Job:
     flags: str  # those that say what to compute
     name: str  # of its folder
     cost: Cost
+    parent: str = ""  # the name of a job with the same first phase
 
     def command(self, runs: Path, *launch_flags: str) -> list[str]:
         words = [*shlex.split(self.flags), "--run-dir", str(runs / self.name), *launch_flags]
+        if self.parent and (runs / self.parent / FIRST_PHASE).exists() and not (runs / self.name / CHECKPOINT).exists():
+            words += ["--from-run", str(runs / self.parent)]
         return [sys.executable, str(ALGOS / f"{self.algo}.py"), *words]
 
 
@@ -99,20 +121,46 @@ def other_domains(env: str) -> list[Domain]:
     with closing(Task(env).make(1)) as made:
         families = ["dyna_q"] if hasattr(made.single_action_space, "n") else ["dreamer", "planet"]
     cost = Cost(5 if len(families) > 1 else 2.5, 1)
-    return [Domain(family, env, (3, 3), cost, cost) for family in families]
+    return [Domain(family, env, (3, 3, 3), cost, cost) for family in families]
 
 
 def loca_jobs(
     domains: list[Domain], preset: str, setups: Sequence[str], seeds: list[int], ablate: bool
 ) -> Iterator[Job]:
-    for domain, setup in product(domains, setups):
+    def job(algo: str, setup: str, seed: int, extra: str = "") -> Job:
+        flags = f"--env {domain.env} --setup {setup} --preset {preset} --seed {seed} {extra}".strip()
         cost = {"quick": domain.quick, "paper": domain.paper, "smoke": SMOKE}[preset]
-        count = {"quick": domain.seeds[setup != "loca"], "paper": 5, "smoke": 1}[preset]
+        return Job(algo, domain.env, flags, folder_name(algo, domain.env, setup, extra, f"seed {seed}"), cost)
+
+    def chosen(kind: int) -> Sequence[int]:
+        count = {"quick": domain.seeds[kind], "paper": 5, "smoke": 1}[preset]
+        return seeds or range(domain.first_seed, domain.first_seed + count)
+
+    for domain, setup in product(domains, setups):
         for algo in domain.scripts:
-            ablations = ABLATIONS.get((algo, domain.env), []) if ablate and (preset, setup) == ("quick", "loca") else []
-            for extra, seed in product(["", *ablations], seeds or range(domain.first_seed, domain.first_seed + count)):
-                flags = f"--env {domain.env} --setup {setup} --preset {preset} --seed {seed} {extra}".strip()
-                yield Job(algo, domain.env, flags, folder_name(algo, domain.env, setup, extra, f"seed {seed}"), cost)
+            for seed in chosen(setup != "loca"):  # LoCA2 is LoCA1 until the change
+                yield replace(job(algo, setup, seed), parent=job(algo, "loca1", seed).name * (setup == "loca2"))
+            for seed in chosen(2) if ablate and (preset, setup) == ("quick", "loca") else []:
+                for extra in LATER_VARIANTS.get((algo, domain.env), []):
+                    yield replace(job(algo, setup, seed, extra), parent=job(algo, setup, seed).name)
+                yield from (job(algo, setup, seed, extra) for extra in WHOLE_VARIANTS.get((algo, domain.env), []))
+
+
+def stock_jobs(seeds: list[int]) -> Iterator[Job]:
+    for env, scripts in STOCK_TASKS.items():
+        jobs = loca_jobs(other_domains(env), "quick", ["loca"], seeds or [5, 6, 7], False)
+        yield from (job for job in jobs if job.algo in scripts)
+
+
+def sharing(jobs: list[Job], in_turn: bool) -> list[Job]:
+    """A job takes its first phase from its parent only if that has been chosen too, and can be waited for."""
+    names = {job.name for job in jobs if in_turn}
+    return [
+        replace(job, cost=replace(job.cost, minutes=LATER_SHARE * job.cost.minutes))
+        if job.parent in names
+        else replace(job, parent="")
+        for job in jobs
+    ]
 
 
 def tmaze_jobs(preset: str, extras: bool = True) -> Iterator[Job]:

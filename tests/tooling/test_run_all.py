@@ -15,9 +15,10 @@ from conftest import SHIPPED, environment
 
 from envs.errors import UserError
 from envs.experiment.flags import parse
+from envs.experiment.parent import shaping
 from envs.experiment.run import Run, read_config, read_summary
 from tools import grid
-from tools.launch import run_all
+from tools.launch import run_all, sweep
 from tools.launch.local import run_jobs
 
 SLICE = ["--preset", "smoke", "--algo", "dyna_q_reg", "dyna_q_pm_scimp", "--env", "minigrid-loca", "--setup", "loca"]
@@ -81,8 +82,8 @@ def test_a_gymnasium_id_gets_the_scripts_that_can_use_its_actions():
 
 def test_a_sweep_multiplies_its_flags_and_runs_each_setting_once_with_the_parent(capsys):
     chosen = dict(algo=["dreamer_reg", "tmaze"], env=["reacher-loca", "tmaze"], setup=["loca"], seeds=[4])
-    sweep = [["model-lr=6e-4, 0.003,3e-3", "--layer_norm=True,false"], ["rewards=4,2 1,2;4,2 -1,2"]]
-    jobs = run_all.choose(run_all.Args(**chosen, sweep=sweep))
+    swept = [["model-lr=6e-4, 0.003,3e-3", "--layer_norm=True,false"], ["rewards=4,2 1,2;4,2 -1,2"]]
+    jobs = run_all.choose(run_all.Args(**chosen, sweep=swept))
     extras = [job.flags.partition("--seed 4")[2].strip() for job in jobs]
     assert len({job.name for job in jobs}) == len(set(extras)) == len(jobs) == 8 and extras[0] == ""
     assert extras[-1] == "--no-layer-norm --model-lr 0.003 --rewards 4,2 -1,2"
@@ -99,6 +100,28 @@ def test_no_more_jobs_run_than_cores_and_memory_allow(devices, gigabytes, most, 
     assert run_jobs(jobs, tmp_path, ["cpu"] * devices, []) == ([], 0)
     spans = [list(map(float, log.read_text().split())) for log in tmp_path.glob("logs/*.log")]
     assert len(spans) == 4 and max(sum(a <= moment < b for a, b in spans) for moment, _ in spans) == most
+
+
+def test_a_job_waits_for_its_parents_first_phase_and_does_without_if_it_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "heir.py").write_text(
+        "import pathlib, sys\nprint('--from-run' in sys.argv)\n"
+        "if {'--from-run', '--refuse'} <= set(sys.argv): sys.exit(1)\n"
+        "(folder := pathlib.Path(sys.argv[sys.argv.index('--run-dir') + 1])).mkdir()\n(folder / 'phase1.pt').touch()"
+    )
+    monkeypatch.setattr(grid, "ALGOS", tmp_path)
+    cases = [("", "a", "c"), ("--refuse", "b", "c"), ("", "c", "")]
+    jobs = [grid.Job("heir", "", flags, name, grid.SMOKE, parent) for flags, name, parent in cases]
+    assert run_jobs(jobs, tmp_path, ["cpu"] * 3, []) == ([], 0)
+    assert [(tmp_path / f"logs/{name}.log").read_text() for name in "abc"] == ["True\n", "True\nFalse\n", "False\n"]
+
+
+def test_a_parent_has_its_childs_first_phase():
+    jobs = {job.name: job for job in run_all.choose(run_all.Args(seeds=[1]))}
+    pairs = [(job, jobs[job.parent]) for job in jobs.values() if job.parent and job.algo in SHIPPED]
+    for pair in pairs:
+        child, parent = (shaping(sweep.settings(job.algo, *job.flags.split()), alarmed=False) for job in pair)
+        assert child == parent
+    assert pairs and not any(job.parent for job in run_all.choose(run_all.Args(setup=["loca2"])))
 
 
 def test_ctrl_c_then_a_failure_then_the_rest_and_the_report(tmp_path):

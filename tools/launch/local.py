@@ -3,12 +3,13 @@
 import os
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from envs.experiment.console import Progress, say
-from envs.experiment.run import SUMMARY, in_use
+from envs.experiment.run import CHECKPOINT, SUMMARY, in_use
 from tools.grid import Job
 
 
@@ -32,6 +33,8 @@ def run_jobs(jobs: list[Job], runs: Path, devices: list[str], launch_flags: list
 
     def fits(job: Job) -> bool:
         others = sum(other.cost.gigabytes for other, _ in running.values())
+        if job.parent and any(other.name == job.parent for other in [*waiting, *(x for x, _ in running.values())]):
+            return False
         return job not in strays and (not running or others + job.cost.gigabytes <= memory.available / 1e9)
 
     with Progress(done := 0.0, sum(job.cost.minutes for job in jobs)) as progress:
@@ -55,6 +58,9 @@ def run_jobs(jobs: list[Job], runs: Path, devices: list[str], launch_flags: list
                 for process in [process for process in running if process.poll() is not None]:
                     job, device = running.pop(process)
                     free.append(device)
+                    if process.returncode and job.parent and not (runs / job.name / CHECKPOINT).exists():
+                        waiting.append(replace(job, parent=""))  # after an early alarm, the first phases differ
+                        continue
                     done += job.cost.minutes
                     failed += [job] * bool(process.returncode)
                     count = f"[{len(jobs) - len(waiting) - len(running)}/{len(jobs)}]"

@@ -35,7 +35,7 @@ class Args:
     env: list[str] = field(default_factory=list)  # such as reacher-loca, tmaze or a Gymnasium id; by default ours
     setup: list[Literal["loca", "loca1", "loca2"]] = field(default_factory=list)  # by default all, and the T-maze
     seeds: list[Natural] = field(default_factory=list)  # of the LoCA runs; by default each experiment has its own
-    ablations: bool = True  # include the ablations, which only `quick` has
+    ablations: bool = True  # include the ablations, other variants and stock tasks, which only `quick` has
     # FLAG=A,B: also run with each of these values. Several flags multiply. Use ; between values that have commas
     sweep: UseAppendAction[list[list[str]]] = field(default_factory=list)
     runs: Path | None = None  # where the runs go; by default runs/PRESET. The report goes in its report/
@@ -55,6 +55,8 @@ def choose(args: Args) -> list[grid.Job]:
     ablate = args.ablations and not args.sweep
     jobs = [*grid.loca_jobs(grid.DOMAINS, args.preset, setups or grid.SETUPS, seeds, ablate)]
     jobs += grid.tmaze_jobs(args.preset, not args.sweep)
+    if ablate and args.preset == "quick" and not (args.env or args.setup):
+        jobs += grid.stock_jobs(seeds)
     environments = sorted({job.env for job in jobs})
     for name in sorted(set(args.env) - set(environments)):
         try:
@@ -67,7 +69,8 @@ def choose(args: Args) -> list[grid.Job]:
         jobs = [job for job in jobs if job.env != "tmaze"]
     if not jobs:
         raise UserError("the papers have no experiment with that --algo, --env and --setup")
-    return swept(jobs, [word for words in args.sweep for word in words]) if args.sweep else jobs
+    jobs = swept(jobs, [word for words in args.sweep for word in words]) if args.sweep else jobs
+    return grid.sharing(jobs, in_turn=not args.slurm)
 
 
 def refuse_other_runs(job: grid.Job, folder: Path, args: Args) -> None:

@@ -42,7 +42,8 @@ def swept(jobs: list[Job], sweeps: list[str]) -> list[Job]:
             for flags in ["", *map(" ".join, product(*values.values()))]:
                 found = settings(job.algo, *words, *flags.split())
                 extra = as_flags({name: found[name] for name in sorted(values) if found[name] != usual[name]})
-                yield replace(job, flags=f"{job.flags} {extra}".strip(), name=folder_name(job.name, extra))
+                name, parent = folder_name(job.name, extra), job.parent and folder_name(job.parent, extra)
+                yield replace(job, flags=f"{job.flags} {extra}".strip(), name=name, parent=parent)
 
     if not (found := list(dict.fromkeys(each for job in jobs for each in with_variants(job)))):
         raise UserError(f"--sweep: no chosen script has {' and '.join(values)}")
