@@ -40,7 +40,7 @@ def learning_curve(folder: Path) -> Figure:
     axes.set(ylabel="mean evaluation return", ylim=(min(0, *returns), None))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper right", frameon=False)
+    axes.legend(frameon=False)
     return figure
 
 
