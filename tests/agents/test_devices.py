@@ -42,7 +42,7 @@ def test_updates_run_on_another_device_and_compile_whole_and_once(script, env, m
     flags = f"--env {env} " + (
         "--rollout-length 1" if script.startswith("dyna_q") else "--horizon 1 --sequence-length 2"
     )
-    eager = play(script, flags)
+    eager = play(script, flags, lambda run: "_pm_" not in script and run.losses)
 
     # Tensors on `meta` have no values, so that reading one, or mixing it with a CPU's, is an error.
     adam = torch.optim.Adam.__init__

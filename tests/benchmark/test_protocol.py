@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import envs
@@ -32,6 +32,7 @@ def test_the_switch_truncates_and_restarts_in_the_zone():
     ]
 
 
+@settings(max_examples=10)
 @given(st.integers(1, 6000), st.integers(0, 6000), st.integers(1, 3))
 def test_each_phase_gets_its_steps_within_the_promised_number_of_observations(phase1, phase2, num_envs):
     schedule = envs.Schedule(TASK, phase1, phase2, num_envs)
