@@ -111,7 +111,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         phase1_steps=2_880_000, phase2_steps=768_000, eval_every=64_000, eval_episodes=64, num_envs=64,
         random_steps=2_560_000, pretrain_updates=40_000, train_every=128, channels=3,
         coder_width=256, recurrent_size=128, latents=16, width=192, pixel_weight=6.0, reward_weight=30.0,
-        batch_size=22, sequence_length=12, blind_share=0.25, model_lr=1e-3, pretrain_boost=1.0,
+        batch_size=22, sequence_length=12, blind_share=0.25, model_lr=1e-3, pretrain_boost=1.0, imagine_every=1,
         head_width=192,
         embedding_width=128, embedding_updates=5000, episode_negatives=1, local_radius=0.07, local_capacity=2,
     ),
