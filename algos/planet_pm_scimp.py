@@ -99,17 +99,18 @@ class Args(ReacherArgs):
     max_grad_norm: Positive = 100.0  # gradients are clipped to this norm
 
     # Planning
-    memory_length: Count = 8  # the state restarts after so many actions: past --sequence-length it drifts
+    memory_length: Count = 4  # the state restarts after so many actions: past --sequence-length it drifts
     horizon: Size = 10  # actions in a plan (H)
-    later_horizon: Size = 4  # at most so many in a refinement, once an episode is H actions old
+    later_horizon: Size = 2  # at most so many in a refinement, once an episode is H actions old
     iterations: Size = 4  # rounds of the cross-entropy method in a search (I)
     candidates: Size = 500  # plans tried in a round (J)
     elites: Size = 8  # the best of them, to which the next round is fitted (K)
     searches: Count = 2  # so many actions at the start of an episode get a search; later ones refine the last plan
-    refine_candidates: Size = 16  # plans tried in a round of refinement
+    refine_candidates: Size = 32  # plans tried in a round of refinement
+    refine_deviation: Positive = 0.5  # of the actions in its first round; a search starts from 1
     plans_at_once: Count = 1024  # imagined together, over all environments; a CPU wants them in its cache, a GPU many
     tail_steps: NonNegative = 10.0  # in a search, a plan's last reward counts this many more times
-    action_cost: NonNegative = 0.2  # a plan pays this much for each squared unit of action
+    action_cost: NonNegative = 1.0  # a plan pays this much for each squared unit of action
     imagination_noise: NonNegative = 0.0  # factor on the deviation of imagined latents
 
     def check(self) -> None:
@@ -167,7 +168,6 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 OPENING_LENGTH = 12  # frames that count as early in an episode
 REFINE_ITERATIONS, REFINE_ELITES = 2, 6  # as --iterations and --elites, in refining a plan
-REFINE_DEVIATION = 0.15  # of the actions in a refinement's first round; a search starts from 1
 
 
 # ---------- Partial models
@@ -601,7 +601,7 @@ def next_plans(returns: Callable, last: Tensor, time: int, args: Args) -> Tensor
     # Each refinement adds noise to the actions that wait their turn, so a long plan jostles the arm off its target.
     rest = torch.cat([last[1:], still[:1]])[: args.later_horizon if time >= args.horizon else None]
     sizes = REFINE_ITERATIONS, args.refine_candidates, min(REFINE_ELITES, args.refine_candidates)
-    return cross_entropy_method(partial(returns, 0), rest, REFINE_DEVIATION, *sizes)
+    return cross_entropy_method(partial(returns, 0), rest, args.refine_deviation, *sizes)
 
 
 # ---------- Agent

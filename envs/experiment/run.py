@@ -32,7 +32,7 @@ from envs.loca import reward_table
 FORMAT_VERSION = 3
 BEFORE_THE_FLAG = {  # what a run did if it is older than one of these flags
     "dreamer": {"imagine_every": 1},
-    "planet": {"later_horizon": 100_000, "memory_length": 10**6},
+    "planet": {"later_horizon": 100_000, "memory_length": 10**6, "refine_deviation": 0.15},
 }
 LOCK = ".lock"
 CONFIG, METRICS, SUMMARY, CHECKPOINT = "config.json", "metrics.jsonl", "summary.json", "checkpoint.pt"

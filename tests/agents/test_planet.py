@@ -55,13 +55,13 @@ def test_imagined_returns_by_hand():
     assert returns.tolist() == [[11 + 3 * 11.5 - 2 * 1.25, 9 + 3 * 9 - 2 * 1]]
 
 
-def test_after_the_searches_a_plan_moves_on_by_one_action_and_has_no_tail(monkeypatch):
+def test_after_the_searches_a_plan_moves_on_by_one_action_and_has_no_tail():
     def returns(tail_steps, plans):
         assert tail_steps == 0
         return torch.zeros(plans.shape[1:3])
 
-    monkeypatch.setattr(planet, "REFINE_DEVIATION", 1e-4)
-    last, args = tensor([0.1, 0.5, -0.9]).view(3, 1, 1), planet.Args(horizon=3, later_horizon=2, searches=1)
+    last = tensor([0.1, 0.5, -0.9]).view(3, 1, 1)
+    args = planet.Args(horizon=3, later_horizon=2, searches=1, refine_deviation=1e-4)
     for time, expected in [(2, [0.5, -0.9, 0]), (3, [0.5, -0.9])]:
         assert planet.next_plans(returns, last, time, args).flatten().tolist() == pytest.approx(expected, abs=1e-3)
 
