@@ -62,6 +62,22 @@ def test_the_interval_is_students():
     assert np.isnan(records.interval([5])[1])
 
 
+def test_recovery_and_steps_to_adapt_are_medians(clone, tmp_path):
+    for seed, score in enumerate([0.1, 0.2, 0.9]):
+        clone(f"run{seed}", seed, score)
+    found, _ = records.read([tmp_path / "runs"])
+    for run, steps in zip(found, [400, 500, 9000], strict=True):
+        run.summary["changes"][0]["steps_to_adapt"] = steps
+        run.curve["optimum"][-1] = 2
+    header, (row,) = report_loca.summary_table([found])
+    assert row[header.index("Steps to adapt")] == "500"
+
+    (axes,) = report_loca.recovery(report_loca.comparisons(found)).axes
+    steps, scores = axes.lines[0].get_data()
+    assert scores[-1] == pytest.approx(0.1) and steps[0] > 0
+    assert steps[-1] == found[0].curve["steps"][-1] - found[0].summary["switch_step"]
+
+
 def test_seeds_are_averaged_and_other_settings_never_are(clone, tmp_path):
     for seed, score in enumerate([0.1, 0.2, 0.3]):
         clone(f"plain{seed}", seed, score)
@@ -123,7 +139,7 @@ def test_a_report_is_redrawn_from_its_own_small_files_and_shows_a_readers_script
     shutil.rmtree(tmp_path / "runs")
     report.main([first], second := tmp_path / "second")
     files = [path.relative_to(first) for path in first.rglob("*.*") if path.suffix != ".npz"]
-    assert len(files) == 7 and all((first / name).read_bytes() == (second / name).read_bytes() for name in files)
+    assert len(files) == 8 and all((first / name).read_bytes() == (second / name).read_bytes() for name in files)
     assert r"| =my\|\<b\>\$x^\$ " in (first / "report.md").read_text()
     assert r"& =my$|$$<$b$>$\$x\textasciicircum{}\$ " in (first / "tables.tex").read_text()
     assert rows_of(first / "summary.csv")[0]["algo"].startswith("'=")
@@ -258,6 +274,7 @@ def test_a_sweep_with_a_missing_map_the_users_labels_and_pdfs_over_a_page_in_ano
     assert "\n".join(rows) in page and "mine" not in page
     assert r"\_50\% a=b -{}-{}horizon 10 &" in (out / "tables.tex").read_text()
     assert {path.stem.partition("_")[0] for path in out.glob("figures/*.pdf")} == {
+        "recovery",
         "curves",
         "variants",
         "sweep",

@@ -151,6 +151,7 @@ def test_ctrl_c_then_a_failure_then_the_rest_and_the_report(tmp_path):
     with (tmp_path / "report/summary.csv").open() as file:
         assert [row["algo"] for row in csv.DictReader(file)] == ["dyna_q_pm_scimp", "dyna_q_reg"]
     assert {path.stem for path in tmp_path.glob("report/figures/*")} == {
+        "recovery_smoke_loca",
         "curves_smoke_dyna_q_minigrid_loca",
         "maps_smoke_dyna_q_minigrid",
     }

@@ -105,6 +105,20 @@ def curves(key: tuple[str, ...], compared: list[Experiment]) -> Figure:
     return style.legend_below(figure)
 
 
+def recovery(places: dict[tuple[str, ...], list[Experiment]]) -> Figure:
+    """Scores after the first change, on a scale that shows a hundred steps as well as a hundred thousand."""
+    figure, panels = style.panels(len(places), 3, 1.7, sharey=True)
+    for axes, (key, compared) in zip(panels, places.items(), strict=True):
+        for runs, pen in zip(compared, style.pens(runs[0] for runs in compared), strict=True):
+            (steps, returns), (_, optima) = ([*phases(runs, name)][1] for name in ("return", "optimum"))
+            steps, scores = steps - change_steps(runs[0].summary)[0], returns / optima
+            style.band(axes, steps, np.median(scores, 0), scores.min(0), scores.max(0), style.label(runs[0]), pen)
+        axes.set(title=title(key), xscale="log", xlabel="steps since the change", ylim=(0, 1.05))
+    for axes in panels[::3]:
+        axes.set_ylabel("share of the optimal return")
+    return style.legend_below(figure)
+
+
 def curve_figures(records: list[Record]) -> Iterator[tuple[str, Figure]]:
     """In each place every agent as it comes, or else as it was run. Then variants, beside the runs that they vary."""
     plain = {(place(run), run.algo) for run in records if not run.variant}
@@ -129,10 +143,10 @@ def adapted(runs: Experiment) -> str:
 
 def summary_table(compared: list[Experiment]) -> style.Table:
     def row(runs: Experiment) -> list[str]:
-        def mean(name: str, layout: str, factor: float = 1) -> str:
+        def median(name: str, layout: str, factor: float = 1) -> str:
             summaries = (run.summary | (run.summary.get("changes") or [{}])[0] for run in runs)
             found = [summary[name] * factor for summary in summaries if summary.get(name) is not None]
-            return f"{np.mean(found):{layout}}" + f" (n={len(found)})" * (len(found) < len(runs)) if found else "none"
+            return f"{np.median(found):{layout}}" + f" (n={len(found)})" * (len(found) < len(runs)) if found else "none"
 
         kind = "" if runs[0].scores else "return "
         first, *later = (kind + spread(each) for each in zip(*(run.results for run in runs), strict=True))
@@ -146,9 +160,9 @@ def summary_table(compared: list[Experiment]) -> style.Table:
             first,
             ", ".join(later) or "none",
             ", ".join(f"{value:z,.2f}" for value in random),
-            *(mean(name, ",.0f") for name in ("steps_to_adapt", "updates_to_adapt", "steps_to_right_model")),
-            *(mean(name, ".1f", 1 / 60) for name in ("wall_seconds", "cpu_seconds")),
-            mean("peak_gigabytes", ".1f"),
+            *(median(name, ",.0f") for name in ("steps_to_adapt", "updates_to_adapt", "steps_to_right_model")),
+            *(median(name, ".1f", 1 / 60) for name in ("wall_seconds", "cpu_seconds")),
+            median("peak_gigabytes", ".1f"),
         ]
 
     header = "Task,Agent,Seeds,Adapted,Phase 1,Later phases,Random policy,Steps to adapt,Updates to adapt,"
@@ -159,8 +173,9 @@ def sections(records: list[Record]) -> Iterator[str | style.Table | tuple[str, F
     yield "## Partial models"
     yield (
         "Scores are shares of the optimal return: the mean over seeds, then the lowest and the highest. Steps and "
-        "updates are for the first change, and are means over the runs that got there. Thin curves are single seeds. "
-        "Bands are 95% t intervals, cut to the seeds' range. Curves begin after the random steps."
+        "updates are for the first change, and are medians over the runs that got there. Times and memory are medians "
+        "too. A plot of recovery has the seeds' median and range. In the others, which begin after the random steps, "
+        "thin curves are single seeds, and bands are 95% t intervals, cut to the seeds' range."
     )
     for preset, places in group(comparisons(records).items(), lambda pair: pair[0][0]).items():
         yield f"### With the {style.plain(preset)} preset" if preset else "### Other agents"
@@ -168,4 +183,7 @@ def sections(records: list[Record]) -> Iterator[str | style.Table | tuple[str, F
         yield style.Table(header[:7], [row[:7] for row in rows])  # all of it would not fit a page
         yield style.Table(header[:2] + header[7:], [row[:2] + row[7:] for row in rows])
     yield "### Learning curves"
+    changed = [run for run in records if run.curve and not run.variant and len(run.scores) > 1]
+    for (preset, setup), places in group(comparisons(changed).items(), lambda pair: pair[0][:2]).items():
+        yield f"recovery {preset} {setup}", recovery(dict(places))
     yield from curve_figures([record for record in records if record.curve])
