@@ -87,7 +87,7 @@ class Args(LoCAArgs):
 
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "quick mountaincar-loca": dict(phase1_steps=1_060_000, phase2_steps=280_000),
+    "quick mountaincar-loca": dict(phase1_steps=1_250_000, phase2_steps=250_000),
     "quick minigrid-loca": dict(
         phase1_steps=60_000, phase2_steps=56_000, eval_every=2_000, eval_episodes=50,
         num_envs=32, random_steps=30_000, train_every=512, pretrain_rounds=120,
