@@ -97,7 +97,7 @@ def legend_below(figure: Figure) -> Figure:
     """The figure grows to hold it."""
     lines = [*{line.get_gid(): line for axes in figure.axes for line in axes.lines if line.get_gid()}.values()]
     texts = [textwrap.fill(str(line.get_gid()), 55, break_on_hyphens=False) for line in lines]
-    columns = (1 + all(len(text) < 24 for text in texts)) * round(figure.get_figwidth() / COLUMN)
+    columns = int(figure.get_figwidth() / (1.3 if all(len(text) < 24 for text in texts) else COLUMN))
     legend = figure.legend(lines, [f" {text}" for text in texts], loc="outside lower center", ncols=columns)
     figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / figure.dpi)
     return figure

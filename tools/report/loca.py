@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, NullFormatter
 
 from envs.experiment.run import change_steps
 from tools import style
@@ -107,15 +108,19 @@ def curves(key: tuple[str, ...], compared: list[Experiment]) -> Figure:
 
 def recovery(places: dict[tuple[str, ...], list[Experiment]]) -> Figure:
     """Scores after the first change, on a scale that shows a hundred steps as well as a hundred thousand."""
-    figure, panels = style.panels(len(places), 3, 1.7, sharey=True)
+    columns = 4 if len(places) == 4 else 3
+    figure, panels = style.panels(len(places), columns, 1.7, sharey=True)
     for axes, (key, compared) in zip(panels, places.items(), strict=True):
         for runs, pen in zip(compared, style.pens(runs[0] for runs in compared), strict=True):
             (steps, returns), (_, optima) = ([*phases(runs, name)][1] for name in ("return", "optimum"))
-            steps, scores = steps - change_steps(runs[0].summary)[0], returns / optima
+            steps = steps - change_steps(runs[0].summary)[0]
+            scores = 1 - (optima - returns) / np.where(optima, abs(optima), np.nan)
             style.band(axes, steps, np.median(scores, 0), scores.min(0), scores.max(0), style.label(runs[0]), pen)
-        axes.set(title=title(key), xscale="log", xlabel="steps since the change", ylim=(0, 1.05))
-    for axes in panels[::3]:
-        axes.set_ylabel("share of the optimal return")
+        axes.set(xscale="log", xlabel="steps since the change")
+        axes.set_title(title(key), fontsize=7)
+        axes.xaxis.set(major_formatter=EngFormatter(sep=""), minor_formatter=NullFormatter())
+    for axes in panels[::columns]:
+        axes.set_ylabel("share of the optimum")
     return style.legend_below(figure)
 
 
