@@ -216,7 +216,8 @@ def test_a_run_of_new_code_neither_replaces_a_published_one_nor_joins_its_mean(c
     published, _ = records.read([ROOT / "results"])
     first = next(run for run in published if run.algo == "dreamer_pm_scimp" and not run.variant and run.curve)
     settings = {name: value for name, value in first.settings.items() if name != "seed"}
-    found, left_out = records.read([ROOT / "results", clone("mine", first.settings["seed"], 0.0, **settings)])
+    mine = clone("mine", first.settings["seed"], 0.0, code=[{"script": "edited"}], **settings)
+    found, left_out = records.read([ROOT / "results", mine])
     assert len(found) == len(published) + 1 and not left_out
     assert [
         len(runs)
