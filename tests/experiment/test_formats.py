@@ -80,7 +80,7 @@ def test_a_finished_run_is_reported_and_resumes_whole(version, script, tmp_path,
     assert "resuming at step" in capsys.readouterr().out and read_metrics(folder) == rows
     again = read_summary(folder)
     if script == TMAZE:  # it is solved for anew, and its last digits depend on the processor
-        assert again.pop("ceiling") == pytest.approx(summary.pop("ceiling"), rel=1e-9)
+        assert again.pop("ceiling") == pytest.approx(summary.pop("ceiling"), rel=1e-14, abs=0)
     assert all(again[name] == summary[name] for name in summary if name not in COSTS)
     assert script == TMAZE or again["phase_returns"][-1] == rows[-1]["eval/episodic_return"]
     assert "pm_scimp" not in script or evaluated(script, folder, capsys) == score  # these are migrated the most
